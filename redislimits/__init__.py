@@ -1,0 +1,1 @@
+"""Exact budgets for LLM products, shared by replicas through Redis."""

@@ -1,0 +1,1 @@
+"""Windows, calendar, money and turn rules. Nothing here talks to Redis."""
