@@ -1,0 +1,61 @@
+"""Tool calls in a response: those that the application must run, and searches that the provider bills."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from redislimits.pricing.fields import Fields, each, either_case, label, view
+from redislimits.pricing.report import Extras
+
+# Anthropic's content block, then OpenAI's output items.
+_CLIENT_CALLS = frozenset(
+    {
+        "tool_use",
+        "function_call",
+        "custom_tool_call",
+        "computer_call",
+        "shell_call",
+        "local_shell_call",
+        "apply_patch_call",
+    }
+)
+_BILLED_SEARCHES = {"web_search_call": "web_searches", "file_search_call": "storage_searches"}
+
+
+def is_client_call(block: Fields) -> bool:
+    """Whether a content block, output item or part asks the application to run a tool."""
+    if (bedrock := block.get("toolUse")) is not None:
+        return view(bedrock).get("type") != "server_tool_use"
+    if (gemini := either_case(block, "function_call")) is not None:
+        return bool(view(gemini).get("name"))  # the later pieces of a streamed call have no name
+    return label(block.get("type")) in _CLIENT_CALLS
+
+
+def gemini_parts(response: Fields) -> Sequence[Fields]:
+    candidates = each(response.get("candidates"))
+    return [part for candidate in candidates for part in each(view(candidate, "content").get("parts"))]
+
+
+def client_calls(response: Fields) -> int:
+    """Count the client tool calls in any provider's whole response."""
+    chat = [view(choice, "message") for choice in each(response.get("choices"))]
+    messages = [*chat, view(response, "message"), response]  # then Cohere's v2 and v1
+    listed = sum(len(each(message.get("tool_calls"))) for message in messages)
+    legacy = sum(message.get("function_call") is not None for message in chat)
+    blocks = [
+        *each(response.get("content")),
+        *each(response.get("output")),
+        *each(view(response, "output", "message").get("content")),
+        *gemini_parts(response),
+    ]
+    return listed + legacy + sum(map(is_client_call, blocks))
+
+
+def billed_searches(items: Iterable[Fields]) -> Extras:
+    """The searches among OpenAI's output items, which its usage leaves out."""
+    searches = Counter(
+        _BILLED_SEARCHES[kind]
+        for item in items
+        if (kind := label(item.get("type"))) in _BILLED_SEARCHES
+        and view(item, "action").get("type") in (None, "search")  # opening a page is not a search
+    )
+    return tuple(searches.items())

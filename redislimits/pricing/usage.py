@@ -1,0 +1,99 @@
+"""The tokens of one model call."""
+
+from redislimits.policy.amounts import MAX_CHARGE
+from redislimits.pricing.report import COUNT_NAMES, Counts, Report, checked
+from redislimits.pricing.responses import read_response
+
+
+class Usage:
+    """Immutable token counts. Two usages are equal when their five counts are.
+
+    Totals are inclusive: input contains the cache reads and writes, writes contain the one-hour
+    writes, and output contains reasoning.
+    """
+
+    __slots__ = ("_counts", "_report")
+
+    _counts: Counts
+    _report: Report | None
+
+    def __init__(
+        self,
+        input_tokens: int = 0,
+        output_tokens: int = 0,
+        cache_read_tokens: int = 0,
+        cache_write_tokens: int = 0,
+        cache_write_1h_tokens: int = 0,
+    ) -> None:
+        counts = (input_tokens, output_tokens, cache_read_tokens, cache_write_tokens, cache_write_1h_tokens)
+        # Built on every turn: plain, valid integers skip the slower check that words the faults.
+        plain = (
+            type(input_tokens) is type(output_tokens) is type(cache_read_tokens) is int
+            and type(cache_write_tokens) is type(cache_write_1h_tokens) is int
+            and 0 <= output_tokens <= MAX_CHARGE
+            and 0 <= cache_write_1h_tokens <= cache_write_tokens
+            and 0 <= cache_read_tokens <= input_tokens - cache_write_tokens
+            and input_tokens <= MAX_CHARGE
+        )
+        self._counts = counts if plain else checked(*counts)
+        self._report = None
+
+    @classmethod
+    def from_response(cls, obj: object) -> "Usage":
+        """Read a provider's response, or only its usage, as an SDK object or a dict.
+
+        Knows OpenAI Chat, Responses and embeddings, Anthropic, Gemini, Bedrock Converse, Cohere and
+        OpenRouter. Anything else raises `ValueError`: it never reads as zero.
+        """
+        return obj if isinstance(obj, Usage) else cls._from_report(read_response(obj))
+
+    @classmethod
+    def _from_report(cls, report: Report) -> "Usage":
+        usage = cls(*report.totals())
+        usage._report = report
+        return usage
+
+    @property
+    def input_tokens(self) -> int:
+        return self._counts[0]
+
+    @property
+    def output_tokens(self) -> int:
+        return self._counts[1]
+
+    @property
+    def cache_read_tokens(self) -> int:
+        return self._counts[2]
+
+    @property
+    def cache_write_tokens(self) -> int:
+        return self._counts[3]
+
+    @property
+    def cache_write_1h_tokens(self) -> int:
+        return self._counts[4]
+
+    @property
+    def total_tokens(self) -> int:
+        """Input plus output, which is what token ceilings count."""
+        return self._counts[0] + self._counts[1]
+
+    @property
+    def model(self) -> str | None:
+        """The model that answered, if the response named it."""
+        return None if self._report is None else self._report.model
+
+    @property
+    def tool_calls(self) -> int:
+        """How many tools the response asks the application to run."""
+        return 0 if self._report is None else self._report.tool_calls
+
+    def __eq__(self, other: object) -> bool:
+        return self._counts == other._counts if isinstance(other, Usage) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._counts)
+
+    def __repr__(self) -> str:
+        named = zip(COUNT_NAMES, self._counts, strict=True)
+        return f"Usage({', '.join(f'{name}={tokens}' for name, tokens in named if tokens)})"
