@@ -64,6 +64,12 @@ class CostUnanswered(RedisLimitsError):
     code = "usage_window.store_cost_unanswered"
 
 
+class TurnClosed(RedisLimitsError, ValueError, RuntimeError):
+    """A turn was used before it was admitted, or after it settled."""
+
+    code = "turn.closed"
+
+
 class LedgerError(RedisLimitsError):
     """Redis answered, but holds something that this release cannot use. Nothing was written."""
 
