@@ -1,0 +1,2 @@
+-- Decodes script arguments.
+return cmsgpack.unpack

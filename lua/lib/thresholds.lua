@@ -1,0 +1,68 @@
+-- Marks a threshold in its window's group, as "fired_<unit>_<share>" = "<until> <owner>".
+-- The owner is the call that crossed it, so that a retry of that call reports it again.
+local counters = require("lib.counters")
+local period = require("lib.period")
+local rolling = require("lib.rolling")
+
+local thresholds = {}
+
+local UNITS = { "usd", "tokens", "messages" }
+
+local function parse(mark)
+  local expires, owner = string.match(mark or "", "^(%S+) (.*)")
+  return tonumber(expires), owner
+end
+
+local function spent_in(subject, window, now)
+  if window.kind == "rolling" then
+    return window.spent or rolling.spent(subject, window, now)
+  end
+  -- The stored period, which a late turn may have just filled, even if it has ended.
+  return period.totals(subject.hash.groups[window.name] or {}, window)
+end
+
+local function claim(subject, window, field, owner, now)
+  local expires, marked_by = parse((subject.hash.groups[window.name] or {})[field])
+  if expires and (window.kind ~= "rolling" or now < expires) then
+    return marked_by == owner
+  end
+  expires = window.kind == "rolling" and now + window.width or 0
+  counters.edit(subject.hash, window.name)[field] = string.format("%d %s", expires, owner)
+  return true
+end
+
+-- The events that `owner` must deliver: { window, unit, threshold, used, limit, starts, ends }.
+function thresholds.cross(plan, owner, now)
+  local events, position = {}, 0
+  for _, subject in ipairs(plan.thresholds and plan.subjects or events) do
+    for _, window in ipairs(subject.windows) do
+      local spent = spent_in(subject, window, now)
+      for unit_index, unit in ipairs(UNITS) do
+        local limit = window[unit]
+        for index, share in ipairs(plan.thresholds) do
+          if limit and limit > 0 and spent[unit] / limit >= share + 0
+            and claim(subject, window, "fired_" .. unit .. "_" .. share, owner, now) then
+            events[#events + 1] = {
+              position, unit_index, index - 1, spent[unit], limit, spent.starts or false, spent.ends or false,
+            }
+          end
+        end
+      end
+      position = position + 1
+    end
+  end
+  return events
+end
+
+-- Re-arms what an undone call had marked: nobody delivered those events.
+function thresholds.forget(subject, owner)
+  for name, group in pairs(subject.hash.groups) do
+    for field, mark in pairs(group) do
+      if field:sub(1, 6) == "fired_" and select(2, parse(mark)) == owner then
+        counters.edit(subject.hash, name)[field] = nil
+      end
+    end
+  end
+end
+
+return thresholds

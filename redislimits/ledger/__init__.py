@@ -1,0 +1,1 @@
+"""Key names, script linking and connections: all Redis I/O."""

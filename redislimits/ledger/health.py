@@ -1,0 +1,33 @@
+"""Notices a server that hangs, so that callers stop waiting for it one after another."""
+
+from time import monotonic
+
+_SLOW_FAILURES = 2
+_LONGEST_PAUSE = 1.0
+
+
+class Hanging(Exception):
+    """The call was not sent, because the last ones hung."""
+
+
+class Health:
+    """Failures in a row, by cluster node. A refused connection is quick, so it never causes a pause."""
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self.failing: dict[str, tuple[int, float]] = {}  # slow failures, and when to try again
+
+    def admit(self, node: str) -> None:
+        """While a node hangs, let one call through now and then to see whether it is back."""
+        slow, resume = self.failing.get(node, (0, 0))
+        if slow >= _SLOW_FAILURES:
+            if monotonic() < resume:
+                raise Hanging("it did not answer the last calls")
+            self.failing[node] = slow, monotonic() + self._timeout
+
+    def failed(self, node: str, seconds: float) -> None:
+        slow = self.failing.get(node, (0, 0))[0] + 1 if seconds >= min(self._timeout / 2, 0.5) else 0
+        self.failing[node] = slow, monotonic() + min(self._timeout, _LONGEST_PAUSE)
+
+    def answered(self, node: str) -> None:
+        self.failing.pop(node, None)

@@ -1,0 +1,155 @@
+"""Runs scripts: loads them, stamps them with the time and a deadline, and sorts out their failures."""
+
+import math
+import os
+import re
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import msgpack
+from redis import exceptions as errors
+
+from redislimits.errors import ConfigError, LedgerError, LedgerUnavailable
+from redislimits.ledger.health import Hanging
+from redislimits.ledger.scripts import Script, link
+from redislimits.ledger.steps import Call, Steps
+from redislimits.ledger.wire import Wire, pool_is_full
+
+Reply = list[Any]  # status, time, and then what the script's header says
+
+_CLUSTER_SIGNS = (errors.AskError, errors.MovedError, errors.ClusterCrossSlotError)
+_WORTH_RETRYING = (errors.ConnectionError, errors.ClusterError, errors.TryAgainError)
+_FAILURES = (errors.RedisError, errors.RedisClusterException, OSError, Hanging)
+_LATEST = 200_000_000_000  # epoch seconds; a clock in milliseconds is far past this
+
+
+class Regroup(Exception):
+    """The server turned out to be a cluster, so the keys must be split by slot. Nothing was written."""
+
+
+class Plan(Protocol):
+    def packed(self, now: int) -> bytes: ...
+
+
+class FixedPlan:
+    def __init__(self, fields: dict[str, Any]) -> None:
+        self._data: bytes = msgpack.packb(fields)
+
+    def packed(self, now: int) -> bytes:
+        return self._data
+
+
+class Job:
+    """One script call, which keeps its deadline over every try that might have landed."""
+
+    __slots__ = ("deadline", "in_doubt", "keys", "mixed", "plan")
+
+    def __init__(self, plan: Plan, keys: Sequence[str], mixed: bool = False) -> None:
+        self.plan, self.keys = plan, keys
+        self.mixed = mixed  # its keys have several hash tags
+        self.deadline = 0
+        self.in_doubt = False
+
+
+def new_id() -> str:
+    return os.urandom(10).hex()
+
+
+def in_time(reply: Reply) -> Reply:
+    if reply[0] == "expired":
+        raise LedgerUnavailable("Redis is unavailable: a write reached it after its deadline")
+    return reply
+
+
+def text(value: bytes | str) -> str:
+    return value.decode() if isinstance(value, bytes) else value
+
+
+class Ledger:
+    def __init__(self, wire: Wire, dedupe: int, clock: Callable[[], float] | None = None) -> None:
+        self.wire = wire
+        self._dedupe = dedupe
+        self._clock = clock
+        self.on_reply: Callable[[str, float], None] | None = None  # the script, and seconds taken
+        self._skew = 0  # Redis's time less ours, as last seen
+
+    def now(self) -> int:
+        """The ledger's time in epoch milliseconds: the given clock's, or a close guess at Redis's."""
+        if self._clock is None:
+            return time.time_ns() // 1_000_000 + self._skew
+        seconds = self._clock()
+        if not 0 <= seconds < _LATEST:
+            raise ConfigError(f"clock must give epoch seconds, got {seconds!r}")
+        return math.floor(float(seconds) * 1000 + 0.5)
+
+    def run(self, name: str, job: Job, request: dict[str, Any], force: bool = False) -> Steps[Reply]:
+        """The reply's status is text, and never "stale"."""
+        script, patience = link(name, self.wire.embedded), self.wire.timeout
+        if self.wire.health.failing and self.wire.node_for(job.keys[0]) in self.wire.health.failing:
+            # Ask something harmless first: a write that was never sent can wait for any length of time.
+            probe = Call(("EXISTS", job.keys[0]), job.keys[0], patience, force)
+            yield from self.send(probe)
+        for _ in range(3):
+            now, started = self.now(), time.monotonic()
+            if not job.in_doubt:
+                job.deadline = now + self._dedupe
+            stamped = request | {"deadline": job.deadline}
+            if self._clock:
+                stamped["now"] = now
+            arguments = (len(job.keys), *job.keys, job.plan.packed(now), msgpack.packb(stamped))
+            call = Call(("EVALSHA", script.sha, *arguments), job.keys[0], patience, force)
+            try:
+                reply: Reply = yield from self.send(call, script, job.mixed)
+            finally:
+                job.in_doubt |= call.sent > 0
+            if self.on_reply:
+                self.on_reply(name, time.monotonic() - started)
+            status = reply[0] = text(reply[0])
+            if not self._clock and reply[1]:
+                self._skew = reply[1] - time.time_ns() // 1_000_000
+            if status == "expired" and not job.in_doubt:
+                # Stamp it again only if our guess at the time had it expired before it left.
+                if reply[1] - (time.monotonic() - started) * 1000 < job.deadline:
+                    return reply
+            elif status != "stale":
+                return reply
+        raise LedgerUnavailable("Redis is unavailable: its clock keeps jumping")
+
+    def send(self, call: Call, script: Script | None = None, mixed: bool = False) -> Steps[Any]:
+        retries = 3 if self.wire.clustered else 1
+        while not (mixed and self.wire.clustered):
+            was_clustered = self.wire.clustered
+            try:
+                return (yield call)
+            except _FAILURES as error:
+                if script and isinstance(error, errors.NoScriptError):
+                    call.command = ("EVAL", script.source, *call.command[2:])
+                elif pool_is_full(error):
+                    yield 0.005
+                elif isinstance(error, _CLUSTER_SIGNS) and not was_clustered:
+                    self.expect_cluster()
+                elif mixed and self.wire.clustered:
+                    pass  # another call found the cluster while this one waited
+                elif retries and isinstance(error, _WORTH_RETRYING) and call.patience > self.wire.timeout / 2:
+                    retries -= 1
+                else:
+                    failure = self._failure(error, script)
+                    break
+        else:
+            raise Regroup
+        raise failure  # outside the handler, so that no chained error can show a password
+
+    def expect_cluster(self) -> None:
+        if not self.wire.url:
+            raise ConfigError("this Redis is a cluster: pass its URL, or a RedisCluster client")
+        self.wire.clustered = True
+
+    def _failure(self, error: Exception, script: Script | None) -> Exception:
+        message = self.wire.describe(error)
+        if isinstance(error, errors.ResponseError):
+            if refusal := re.search(r"<<(.*)>>", message):  # see server.refuse in lua/lib
+                return LedgerError(f"Nothing was written: the key {refusal[1]}")
+            if "WRONGTYPE" in message or (script and "user_script" in message):
+                return LedgerError(script.locate(message) if script else message)
+        return LedgerUnavailable(f"Redis is unavailable ({message})")
