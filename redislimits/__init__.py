@@ -1,1 +1,49 @@
 """Exact budgets for LLM products, shared by replicas through Redis."""
+
+from redislimits.errors import (
+    ConfigError,
+    CostUnanswered,
+    LedgerError,
+    LedgerUnavailable,
+    LimitExceeded,
+    RedisLimitsError,
+    TurnClosed,
+    UnpricedModel,
+)
+from redislimits.limiter.admin import JournalEntry, UserSettings
+from redislimits.limiter.asynchronous import AsyncLimiter, AsyncTurn
+from redislimits.limiter.blocking import Limiter, Turn
+from redislimits.limiter.events import ThresholdEvent
+from redislimits.policy.readings import Reading, Spending
+from redislimits.policy.rules import TurnRules
+from redislimits.policy.who import Who
+from redislimits.policy.windows import Calendar, FirstUse, Rolling, Total
+from redislimits.pricing import Price, Usage
+
+__all__ = [
+    "AsyncLimiter",
+    "AsyncTurn",
+    "Calendar",
+    "ConfigError",
+    "CostUnanswered",
+    "FirstUse",
+    "JournalEntry",
+    "LedgerError",
+    "LedgerUnavailable",
+    "LimitExceeded",
+    "Limiter",
+    "Price",
+    "Reading",
+    "RedisLimitsError",
+    "Rolling",
+    "Spending",
+    "ThresholdEvent",
+    "Total",
+    "Turn",
+    "TurnClosed",
+    "TurnRules",
+    "UnpricedModel",
+    "Usage",
+    "UserSettings",
+    "Who",
+]

@@ -1,0 +1,1 @@
+"""Turns, readings and operator calls, written once, with a blocking and an asyncio face."""

@@ -1,0 +1,109 @@
+"""Passes a provider's stream through, and meters it on the way."""
+
+import inspect
+from collections.abc import AsyncIterable, Callable, Iterable
+from typing import Any, Generic, Self, TypeVar
+
+from redislimits.limiter.tab import Tab
+from redislimits.pricing import StreamMeter, Usage
+
+Chunk = TypeVar("Chunk")
+
+
+class Metered:
+    """One stream's step, while it is still growing."""
+
+    def __init__(self, prompt_tokens: int, model: str | None, provider: str | None, kind: str) -> None:
+        self.meter = StreamMeter(prompt_tokens)
+        self._model, self._provider, self._kind = model, provider, kind
+
+    def add_to(self, tab: Tab, finished: bool) -> Usage | None:
+        """None if there is nothing to go by: no usage, no prompt and no text."""
+        usage, estimated = self.meter.result(finished)
+        if estimated and not usage.total_tokens:
+            return None
+        tab.add(tab.price(usage, self._model, self._provider, None, self._kind, estimated))
+        return usage
+
+
+def _closers(*streams: object) -> list[Callable[[], Any]]:
+    """An SDK's stream and the iterator that it hands out may each hold the connection."""
+    distinct = {id(stream): stream for stream in streams}.values()
+    found = (getattr(stream, "aclose", None) or getattr(stream, "close", None) for stream in distinct)
+    return [close for close in found if close]
+
+
+class Stream(Generic[Chunk]):
+    """Yields the provider's chunks unchanged. Closing it closes the provider's stream."""
+
+    def __init__(
+        self, chunks: Iterable[Chunk], metered: Metered, end: Callable[[Metered, bool], None]
+    ) -> None:
+        self._chunks, self._metered, self._end = iter(chunks), metered, end
+        self._closers = _closers(self._chunks, chunks)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Chunk:
+        try:
+            chunk = next(self._chunks)
+        except BaseException as error:
+            self._end(self._metered, isinstance(error, StopIteration))
+            self.close()
+            raise
+        self._metered.meter.feed(chunk)
+        return chunk
+
+    def close(self) -> None:
+        self._end(self._metered, False)
+        self._chunks = iter(())
+        while self._closers:
+            self._closers.pop(0)()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+class AsyncStream(Generic[Chunk]):
+    """Yields the provider's chunks unchanged. Closing it closes the provider's stream."""
+
+    def __init__(
+        self, chunks: AsyncIterable[Chunk], metered: Metered, end: Callable[[Metered, bool], None]
+    ) -> None:
+        self._chunks, self._metered, self._end = aiter(chunks), metered, end
+        self._closers = _closers(self._chunks, chunks)
+        self._closed = False
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Chunk:
+        if self._closed:
+            raise StopAsyncIteration
+        try:
+            chunk = await anext(self._chunks)
+        except BaseException as error:
+            self._end(self._metered, isinstance(error, StopAsyncIteration))
+            await self.aclose()
+            raise
+        self._metered.meter.feed(chunk)
+        return chunk
+
+    async def aclose(self) -> None:
+        self._end(self._metered, False)
+        self._closed = True
+        while self._closers:
+            if inspect.isawaitable(closing := self._closers.pop(0)()):
+                await closing
+
+    close = aclose
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self.aclose()

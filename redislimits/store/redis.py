@@ -1,0 +1,112 @@
+"""Stores that replicas share. They run the limiter's Lua window modules, on keys of their own."""
+
+from typing import Any, Self
+
+from redislimits.errors import ConfigError
+from redislimits.ledger import keys
+from redislimits.ledger.ledger import FixedPlan, Job, Ledger, in_time, new_id
+from redislimits.ledger.steps import Steps
+from redislimits.ledger.wire import Wire
+from redislimits.ledger.wire_async import AsyncWire
+from redislimits.ledger.wire_sync import SyncWire
+from redislimits.policy import options
+from redislimits.policy.durations import HOUR
+from redislimits.policy.who import identifier
+from redislimits.store import contract
+from redislimits.store.contract import OMITTED, Cost, StoreReading, Windows
+
+_TIMEOUT = 1.0
+
+
+def _shape(kind: str, width: int) -> dict[str, Any]:
+    return {"name": keys.shape(kind, width), "kind": kind, "width": width}
+
+
+class _Store:
+    def __init__(self, wire: Wire, namespace: str) -> None:
+        try:
+            self._namespace = options.namespace(namespace)
+        except ValueError as error:
+            raise ConfigError(str(error)) from None
+        self._ledger = Ledger(wire, HOUR)
+
+    def _keys(self, key: str) -> list[str]:
+        name = keys.store(self._namespace, identifier(key, "key"))
+        return [name + keys.RECEIPTS, name, name + keys.LOG]
+
+    def _charge(self, key: str, tokens: int, at: int, windows: Windows, cost: Cost) -> Steps[None]:
+        charge = contract.checked_charge(tokens, at, windows, cost)
+        plan = {
+            "width": charge.widest_rolling or False,
+            "buckets": [_shape("first_use", width) for width in charge.bucket_widths],
+            "span": max([charge.widest_rolling, *charge.bucket_widths]),
+            "dedupe": HOUR,
+        }
+        amounts = {"usd": charge.cost_micro_usd or 0, "tokens": charge.tokens, "messages": 0}
+        request = {
+            "id": new_id(),
+            "at": charge.at,
+            "amounts": amounts | {"unknown": int(charge.cost_unknown)},
+        }
+        reply = yield from self._ledger.run("store_charge", Job(FixedPlan(plan), self._keys(key)), request)
+        in_time(reply)
+
+    def _read(self, key: str, windows: Windows, now: int) -> Steps[list[StoreReading]]:
+        now = contract.instant(now, "now")
+        shapes = [_shape(window.kind, contract.width(window)) for window in contract.resolve_windows(windows)]
+        job = Job(FixedPlan({"windows": shapes}), self._keys(key)[1:])
+        reply = yield from self._ledger.run("store_read", job, {"at": now})
+        return [
+            contract.reading(window, tokens, cost, unknown > 0, frees_at, now)
+            for window, (cost, tokens, unknown, frees_at) in zip(windows, reply[2], strict=True)
+        ]
+
+
+class RedisStore(_Store):
+    """`redis` is a URL, `"memory://"` or a redis-py client. An outage raises `LedgerUnavailable`."""
+
+    def __init__(self, redis: Any, namespace: str = "rl") -> None:
+        self._wire = SyncWire(redis, _TIMEOUT)
+        super().__init__(self._wire, namespace)
+
+    def charge(
+        self, key: str, tokens: int, at: int, windows: Windows, cost_micro_usd: Cost = OMITTED
+    ) -> None:
+        self._wire.run(self._charge(key, tokens, at, windows, cost_micro_usd))
+
+    def read(self, key: str, windows: Windows, now: int) -> list[StoreReading]:
+        return self._wire.run(self._read(key, windows, now))
+
+    def close(self) -> None:
+        self._wire.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+class AsyncRedisStore(_Store):
+    """`RedisStore`, awaited."""
+
+    def __init__(self, redis: Any, namespace: str = "rl") -> None:
+        self._wire = AsyncWire(redis, _TIMEOUT)
+        super().__init__(self._wire, namespace)
+
+    async def charge(
+        self, key: str, tokens: int, at: int, windows: Windows, cost_micro_usd: Cost = OMITTED
+    ) -> None:
+        await self._wire.run(self._charge(key, tokens, at, windows, cost_micro_usd), shield=True)
+
+    async def read(self, key: str, windows: Windows, now: int) -> list[StoreReading]:
+        return await self._wire.run(self._read(key, windows, now))
+
+    async def close(self) -> None:
+        await self._wire.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self.close()
