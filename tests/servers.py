@@ -1,7 +1,10 @@
 """Real servers on loopback, started and stopped by the tests."""
 
+import contextlib
 import os
+import secrets
 import shutil
+import signal
 import socket
 import subprocess
 import time
@@ -15,9 +18,12 @@ BINARY = shutil.which(os.environ.get("REDIS_SERVER", "redis-server"))
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Below the ephemeral range, where an outgoing connection could take it while its server restarts."""
+    while True:
+        port = 10_000 + secrets.randbelow(22_000)
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
 
 
 def wait_until(condition, what="a condition", seconds=20):
@@ -65,6 +71,18 @@ class Server:
         except redis.ConnectionError:
             return False
 
+    @contextlib.contextmanager
+    def frozen(self):
+        """The kernel still takes connections and requests, which run when the server thaws."""
+        self.process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
+
+    def is_in_sync(self):
+        return self.client.info("replication").get("master_link_status") == "up"
+
     def stop(self):
         self.process.kill()
         self.process.wait()
@@ -100,10 +118,119 @@ class Cluster:
         states = (node.client.execute_command("CLUSTER INFO")["cluster_state"] for node in self.nodes)
         return all(state == "ok" for state in states)
 
+    def slot_of(self, key):
+        return redis.crc.key_slot(key.encode())
+
+    def owner(self, key):
+        """The node that serves this key now."""
+        slot = self.slot_of(key)
+        ranges = self.nodes[0].client.execute_command("CLUSTER", "SLOTS")
+        port = next(primary[1] for first, last, primary, *_ in ranges if first <= slot <= last)
+        return next(node for node in self.nodes if node.port == port)
+
+    @contextlib.contextmanager
+    def moving(self, key):
+        """Moves this key's slot to the next node. The body runs with one of the slot's keys moved."""
+        slot, source = self.slot_of(key), self.owner(key)
+        target = self.nodes[(self.nodes.index(source) + 1) % len(self.nodes)]
+        source_id, target_id = (node.client.execute_command("CLUSTER", "MYID") for node in (source, target))
+
+        def move(count):
+            keys = source.client.execute_command("CLUSTER", "GETKEYSINSLOT", slot, count)
+            return keys and source.client.migrate("127.0.0.1", target.port, keys, 0, 20_000)
+
+        target.client.execute_command("CLUSTER", "SETSLOT", slot, "IMPORTING", source_id)
+        source.client.execute_command("CLUSTER", "SETSLOT", slot, "MIGRATING", target_id)
+        try:
+            move(1)
+            yield
+        finally:
+            while move(100):
+                pass
+            for node in sorted(self.nodes, key=lambda node: node is not target):
+                node.client.execute_command("CLUSTER", "SETSLOT", slot, "NODE", target_id)
+            wait_until(self._agrees, "the nodes to agree on their epochs")
+
+    def _agrees(self):
+        """A slot that moves again before then may be claimed back by its last owner."""
+        tables = (node.client.execute_command("CLUSTER", "NODES").splitlines() for node in self.nodes)
+        return len({frozenset((row.split()[0], row.split()[6]) for row in table) for table in tables}) == 1
+
     def stop(self):
         self.client.close()
         for node in self.nodes:
             node.stop()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.stop()
+
+
+class _Watcher(Server):
+    """A Sentinel process."""
+
+    def command(self):
+        (self.directory / "sentinel.conf").touch()  # it keeps its state there
+        return [BINARY, "sentinel.conf", "--sentinel", "--bind", "127.0.0.1", "--port", str(self.port)]
+
+
+class Sentinel:
+    """A primary, a standby and one Sentinel. It fails over only when told to, however busy the machine."""
+
+    SERVICE = "ledger"
+
+    def __init__(self, directory, **settings):
+        directory, settings = Path(directory), {"repl_diskless_sync_delay": 0, **settings}
+        self.primary = Server(directory / "a", **settings)
+        self.standby = Server(directory / "b", **settings)
+        self.watcher = _Watcher(directory / "sentinel")
+        self.address = ("127.0.0.1", self.watcher.port)
+        self.standby.client.replicaof("127.0.0.1", self.primary.port)
+        wait_until(self.standby.is_in_sync, "the standby to catch up")
+        self._tell("DEBUG", "info-period", 100, "ping-period", 100, "tilt-trigger", 600_000)
+        self._tell("MONITOR", self.SERVICE, "127.0.0.1", self.primary.port, 1)
+        self._tell("SET", self.SERVICE, "down-after-milliseconds", 600_000)
+
+    def _tell(self, *words):
+        return self.watcher.client.execute_command("SENTINEL", *words)
+
+    def replicate(self):
+        """Returns once the standby has all that the primary had when this was called."""
+        offset = self.primary.client.info("replication")["master_repl_offset"]
+
+        def caught_up():
+            state = self.standby.client.info("replication")
+            return state["master_link_status"] == "up" and state["slave_repl_offset"] >= offset
+
+        wait_until(caught_up, "the standby to catch up")
+
+    def cut_replication(self):
+        """Until the next failover."""
+        self.standby.client.config_set("masterauth", "wrong")
+        self.primary.client.client_kill_filter(_type="replica")
+
+    def fail_over(self):
+        """Kills the primary, has the standby promoted, and brings the primary back as the standby."""
+        self.primary.stop()
+        self.primary, self.standby = self.standby, self.primary
+        wait_until(self._is_promoted, "the failover", 60)
+        self.primary.client.config_set("masterauth", "")
+        self.standby.settings["replicaof"] = f"127.0.0.1 {self.primary.port}"
+        self.standby.start()
+        wait_until(self.standby.is_in_sync, "the standby to catch up")
+
+    def _is_promoted(self):
+        if int(self._tell("GET-MASTER-ADDR-BY-NAME", self.SERVICE)[1]) == self.primary.port:
+            return True
+        with contextlib.suppress(redis.ResponseError):  # it is under way, or the standby is not known yet
+            self._tell("FAILOVER", self.SERVICE)
+        return False
+
+    def stop(self):
+        for server in self.watcher, self.primary, self.standby:
+            server.stop()
 
     def __enter__(self):
         return self

@@ -4,6 +4,7 @@ from time import monotonic
 
 _SLOW_FAILURES = 2
 _LONGEST_PAUSE = 1.0
+_FORGOTTEN_AFTER = 60.0
 
 
 class Hanging(Exception):
@@ -25,9 +26,14 @@ class Health:
                 raise Hanging("it did not answer the last calls")
             self.failing[node] = slow, monotonic() + self._timeout
 
-    def failed(self, node: str, seconds: float) -> None:
-        slow = self.failing.get(node, (0, 0))[0] + 1 if seconds >= min(self._timeout / 2, 0.5) else 0
+    def failed(self, node: str, seconds: float, timed_out: bool) -> None:
+        hung = timed_out or seconds >= min(self._timeout / 2, 0.5)
+        slow = self.failing.get(node, (0, 0))[0] + 1 if hung else 0
         self.failing[node] = slow, monotonic() + min(self._timeout, _LONGEST_PAUSE)
 
     def answered(self, node: str) -> None:
         self.failing.pop(node, None)
+        # A node that was replaced never answers again, and would keep every call off the fast path.
+        for other, (_, resume) in self.failing.copy().items():
+            if monotonic() > resume + _FORGOTTEN_AFTER:
+                self.failing.pop(other, None)

@@ -2,8 +2,7 @@
 
 import re
 from time import monotonic
-from typing import Any
-from urllib.parse import unquote
+from typing import Any, Self
 
 import redis
 import redis.asyncio
@@ -17,6 +16,9 @@ from redislimits.ledger.steps import Call
 MOST_CONNECTIONS = 64
 
 _CLUSTERS = (redis.RedisCluster, redis.asyncio.RedisCluster)
+_TIMEOUTS = (TimeoutError, redis.TimeoutError)
+# What a client that retries by itself may hear after a try that ran, from a server that changed roles.
+_ROLE_CHANGES = (redis.ReadOnlyError, redis.exceptions.ClusterDownError)
 _URL_HELP = "use redis://, rediss://, unix:// or memory://, and percent-encode any @ : / ? # in a password"
 
 
@@ -64,13 +66,16 @@ class Wire:
     def pool(self, socket_timeout: float | None) -> Any:
         """Only a recipe for connections: redis-py's pools cost more per call than our scripts."""
         timeouts = {"socket_timeout": socket_timeout, "socket_connect_timeout": socket_timeout}
-        return self.library.ConnectionPool.from_url(self.url, protocol=2, **timeouts)
+        pool = self.library.ConnectionPool.from_url(self.url, protocol=2)
+        pool.connection_kwargs.update(timeouts)  # `timeout` outranks those in the URL
+        return pool
 
-    def cluster_client(self) -> Any:
+    def cluster_client(self, socket_timeout: float) -> Any:
         return self.library.RedisCluster.from_url(
             self.url,
-            socket_timeout=self.timeout,
-            socket_connect_timeout=self.timeout,
+            protocol=2,
+            socket_timeout=socket_timeout,
+            socket_connect_timeout=socket_timeout,
             require_full_coverage=False,
             retry=self.library.retry.Retry(NoBackoff(), 0),
         )
@@ -89,33 +94,50 @@ class Wire:
     def describe(self, error: BaseException) -> str:
         """An error's text, with no password in it."""
         text = f"{type(error).__name__}: {error}" if str(error) else "no answer in time"
-        password = self.url and parse_url(self.url).get("password")  # type: ignore[no-untyped-call]
-        return text.replace(password, "***").replace(unquote(password), "***") if password else text
+        settings = parse_url(self.url) if self.url else self.client.get_connection_kwargs()  # type: ignore[no-untyped-call]
+        password = settings.get("password")
+        if isinstance(password, bytes):
+            password = password.decode(errors="replace")
+        return text.replace(password, "***") if password else text
 
 
 class Attempt:
     """Brackets one sending of a call, to keep its accounts and the server's."""
 
-    __slots__ = ("_call", "_started", "_wire")
+    __slots__ = ("_call", "_sent", "_wire", "started")
 
     def __init__(self, wire: Wire, call: Call) -> None:
-        self._wire, self._call = wire, call
+        self._wire, self._call, self._sent = wire, call, call.sent
 
-    def __enter__(self) -> None:
+    def __enter__(self) -> Self:
         if self._wire.health.failing and not self._call.force:
             self._wire.health.admit(self._wire.node_for(self._call.key))
-        self._started = monotonic()
+        self.started = monotonic()
+        return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        wire, call, seconds = self._wire, self._call, monotonic() - self._started
-        if error is None or isinstance(error, redis.ResponseError):
-            call.sent = max(0, call.sent - 1)
+        wire, call = self._wire, self._call
+        if error is None:
+            call.sent = self._sent
             if wire.health.failing:
                 wire.health.answered(wire.node_for(call.key))
-        elif isinstance(error, Exception) and not pool_is_full(error):
-            wire.health.failed(wire.node_for(call.key), seconds)
-        if error is not None and not pool_is_full(error):
-            call.patience -= seconds
+        elif pool_is_full(error):
+            call.sent = self._sent
+        else:
+            self._failed(error, monotonic() - self.started)
+
+    def _failed(self, error: BaseException, seconds: float) -> None:
+        wire, call = self._wire, self._call
+        call.patience -= seconds
+        if isinstance(error, redis.ResponseError) and (wire.url or not isinstance(error, _ROLE_CHANGES)):
+            call.sent = self._sent
+        if not isinstance(error, Exception):
+            return  # a cancellation says nothing about the server
+        # A plain ClusterError is the client giving up on one slot that is moving: its node is well.
+        if isinstance(error, redis.ResponseError | redis.exceptions.ClusterError):
+            wire.health.answered(wire.node_for(call.key))
+        else:
+            wire.health.failed(wire.node_for(call.key), seconds, isinstance(error, _TIMEOUTS))
 
 
 def pool_is_full(error: BaseException) -> bool:
@@ -124,3 +146,8 @@ def pool_is_full(error: BaseException) -> bool:
         isinstance(error, redis.exceptions.MaxConnectionsError)
         or str(error).startswith(("Too many connections", "No connection available"))
     )
+
+
+def leaves_connection_usable(error: BaseException) -> bool:
+    """READONLY comes from a primary that was demoted: only a new connection can find its successor."""
+    return isinstance(error, redis.ResponseError) and not isinstance(error, redis.ReadOnlyError)

@@ -12,11 +12,11 @@ import redis
 
 from redislimits.errors import ConfigError
 from redislimits.ledger.steps import Call, Steps, T, afresh_after_fork
-from redislimits.ledger.wire import Attempt, Wire
+from redislimits.ledger.wire import Attempt, Wire, leaves_connection_usable
 
 
-def _within(seconds: float, work: Callable[[], T]) -> T:
-    """Bound work that takes several round trips, or a DNS lookup, which no socket timeout covers."""
+def _aside(work: Callable[[], T]) -> Future[T]:
+    """Lets a caller give up on several round trips, or a DNS lookup, which no socket timeout covers."""
     result: Future[T] = Future()
 
     def run() -> None:
@@ -25,8 +25,11 @@ def _within(seconds: float, work: Callable[[], T]) -> T:
         except Exception as error:
             result.set_exception(error)
 
-    threading.Thread(target=run, name="redislimits-io", daemon=True).start()
-    return result.result(max(seconds, 0))
+    try:
+        threading.Thread(target=run, name="redislimits-io", daemon=True).start()
+    except RuntimeError:  # some Pythons start no thread at exit, which is when the backlog is flushed
+        run()
+    return result
 
 
 class SyncWire(Wire):
@@ -43,6 +46,8 @@ class SyncWire(Wire):
         self._permits: queue.SimpleQueue[None] = queue.SimpleQueue()
         for _ in range(self.most_calls):
             self._permits.put(None)
+        self._lock = threading.Lock()
+        self._discovery: Future[Any] | None = None
         if self.url:
             self.client = None
 
@@ -53,9 +58,11 @@ class SyncWire(Wire):
                 try:
                     result = self._send(step) if type(step) is Call else self._other(step)
                 except BaseException as error:
-                    step = steps.throw(error)
+                    result = error
                 else:
                     step = steps.send(result)
+                    continue
+                step = steps.throw(result)  # outside the handler: a chained error could show a password
         except StopIteration as stop:
             return stop.value  # type: ignore[no-any-return]
 
@@ -68,32 +75,37 @@ class SyncWire(Wire):
 
     def _send(self, call: Call) -> Any:
         self._permits.get()
-        started = time.monotonic()
         try:
-            with Attempt(self, call):
-                return self._exchange(call, started)
+            with Attempt(self, call) as attempt:
+                return self._exchange(call, attempt.started)
         finally:
             self._permits.put(None)
 
     def _exchange(self, call: Call, started: float) -> Any:
         if self.url and not self.clustered:
             return self._on_own_connection(call, started)
-        if self.client is None:
-            self.client = _within(call.patience, self.cluster_client)
+        client = self.client
+        if client is None:
+            client = self.client = self._discover().result(call.patience)
         call.sent += 1
         if self.url:
-            return _within(started + call.patience - time.monotonic(), lambda: self._through_client(call))
-        return self._through_client(call)
+            reply = _aside(lambda: client.execute_command(*call.command, **self.routing(call.node)))
+            return reply.result(started + call.patience - time.monotonic())
+        return client.execute_command(*call.command, **self.routing(call.node))
 
-    def _through_client(self, call: Call) -> Any:
-        return self.client.execute_command(*call.command, **self.routing(call.node))
+    def _discover(self) -> Future[Any]:
+        """Threads share one discovery of the cluster: one each would keep them all past the timeout."""
+        with self._lock:
+            if self._discovery is None or (self._discovery.done() and self._discovery.exception()):
+                self._discovery = _aside(lambda: self.cluster_client(self.timeout))
+            return self._discovery
 
     def _on_own_connection(self, call: Call, started: float) -> Any:
         try:
             connection = self._idle.pop()
         except IndexError:
             connection = self._recipe.connection_class(**self._recipe.connection_kwargs)
-            _within(call.patience, connection.connect)
+            _aside(connection.connect).result(call.patience)
         call.sent += 1
         try:
             connection.send_packed_command(connection.pack_command(*call.command), False)
@@ -101,12 +113,12 @@ class SyncWire(Wire):
             if left < self.timeout * 0.95 and not connection.can_read(max(left, 0)):
                 raise TimeoutError
             reply = connection.read_response()
-        except redis.ResponseError:
-            self._idle.append(connection)
-            raise
-        except BaseException:
-            connection.disconnect()
-            self._drop_idle()  # whatever broke this one has probably broken them too
+        except BaseException as error:
+            if leaves_connection_usable(error):
+                self._idle.append(connection)
+            else:
+                connection.disconnect()
+                self._drop_idle()  # whatever broke this one has probably broken them too
             raise
         self._idle.append(connection)
         return reply
@@ -123,5 +135,5 @@ class SyncWire(Wire):
         """The application's own client stays open."""
         self._drop_idle()
         if self.url and self.client is not None:
-            client, self.client = self.client, None
+            client, self.client, self._discovery = self.client, None, None
             client.close()

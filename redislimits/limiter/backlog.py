@@ -19,6 +19,7 @@ from redislimits.policy.readings import Answer, Spending
 log = logging.getLogger("redislimits")
 
 MOST_WAITING = 10_000
+_MOST_STUCK = 4  # subjects that a node may turn down in one drain, before it is left alone
 
 
 class Write:
@@ -40,6 +41,7 @@ class Backlog:
 
     def start_afresh(self) -> None:
         self.waiting: dict[Write, None] = {}  # in order of arrival
+        self._on_their_way: list[Part] = []
         self._lock = threading.Lock()
 
     def book(self, caller: Caller, request: dict[str, Any]) -> Steps[Spending | None]:
@@ -68,22 +70,34 @@ class Backlog:
             return self._drop(write, f"the backlog is full, at {MOST_WAITING} writes")
         if not self.waiting and isinstance(cause, LedgerUnavailable):
             log.warning("%s. Writes wait in this process until it is back.", cause)
-        self.waiting[write] = None
         if "began" not in write.request:
             write.request["began"] = self._desk.ledger.now()
+        self.waiting[write] = None
         return self._wake()
 
     def drain(self) -> Steps[bool]:
         """Try everything that waits, but each silent node only once. True if nothing is left."""
-        wire, silent = self._desk.ledger.wire, set()
+        wire, on_their_way = self._desk.ledger.wire, self._on_their_way
+        silent: set[str] = set()
+        stuck: set[str] = set()  # such as a slot that is moving, which must not hold up its neighbours
+
+        def worth_trying(part: Part) -> bool:
+            return part.keys[0] not in stuck and wire.node_for(part.keys[0]) not in silent
+
         for write in list(self.waiting):
-            while part := next((p for p in write.parts if wire.node_for(p.keys[0]) not in silent), None):
+            while part := next(filter(worth_trying, write.parts[:]), None):
+                on_their_way.append(part)
                 try:
                     yield from self._send(write, part, force=True)
                 except LedgerUnavailable:
-                    silent.add(wire.node_for(part.keys[0]))
+                    stuck.add(part.keys[0])
+                    node = wire.node_for(part.keys[0])
+                    if node in wire.health.failing or len(stuck) >= _MOST_STUCK:
+                        silent.add(node)
                 except LedgerError as error:
                     self._drop(write, str(error))
+                finally:
+                    on_their_way.remove(part)
             if not write.parts:
                 self.waiting.pop(write, None)
         return not self.waiting
@@ -131,7 +145,9 @@ class Backlog:
             "scopes": caller.scopes,
             "began": iso(to_datetime(request.get("began") or self._desk.ledger.now())),
             "unbooked_scopes": [scope for part in parts for scope in part.subjects],
-            "may_have_landed": any(part.in_doubt for part in parts),
+            "may_have_landed": any(part.in_doubt or part in self._on_their_way for part in parts),
+            "takes_message": bool(request.get("message")),
+            "returns_message": bool(request.get("cancel")),
             "entries": [entry | {"usd": from_micro(entry["usd"])} for entry in request["spend"]],
         }
         log.error("Dropped a write (%s). Book it by hand: %s", why, json.dumps(whole, default=str))

@@ -56,13 +56,13 @@ class Keeper:
         """Do what is due, and say how many seconds may pass before the next round."""
         soonest = monotonic() + self._interval
         try:
-            for turn_id, reference in list(self.turns.items()):
+            for turn_id, reference in self.turns.copy().items():
                 soonest = min(soonest, (yield from self._renew(turn_id, reference())))
-            if self.backlog.waiting and not (yield from self.backlog.drain()):
+            if not self.backlog.waiting or (yield from self.backlog.drain()):
+                self._retry = 0
+            if self.backlog.waiting:  # looked at after the reset: a write that came before it woke nobody
                 self._retry = min(max(self._retry * 2, _FIRST_RETRY), _SLOWEST_RETRY)
                 soonest = min(soonest, monotonic() + self._retry * random.uniform(0.5, 1))
-            else:
-                self._retry = 0
         except Exception:
             log.exception("Background work failed, and will be tried again")
             return min(self._interval, _SLOWEST_RETRY)

@@ -1,0 +1,1 @@
+"""A seeded fault harness on real servers: `python -m tests.faults --help`."""

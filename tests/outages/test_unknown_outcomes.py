@@ -1,0 +1,171 @@
+"""A call whose reply never comes may have run, or may yet. Either way it counts once, or not at all."""
+
+import pytest
+from redis.backoff import NoBackoff
+
+from redislimits import LedgerUnavailable, LimitExceeded
+from tests.outages.common import BRIEF, PROMPT, WINDOWS, Standing, dropped, standing, warm_up
+from tests.servers import wait_until
+
+TURN = {"model": "m", "prompt": PROMPT, "reserve_usd": 5}
+
+
+def time_out(limiter, proxy):
+    held = proxy.hold_next_script(then="refuse")
+    with pytest.raises(LedgerUnavailable):
+        limiter.begin("anna", **TURN)
+    return held
+
+
+def recover(limiter, proxy):
+    proxy.mode = "pass"
+    wait_until(limiter.flush, "the backlog")
+
+
+def test_an_abort_undoes_an_admission_that_ran_late(proxied, proxy, books, clock):
+    limiter = proxied(timeout=BRIEF)
+    time_out(limiter, proxy).deliver()
+    assert standing(books) == Standing(held=5, messages=1)
+    recover(limiter, proxy)
+    clock.advance("5m")
+    assert standing(books) == Standing()
+
+
+@pytest.mark.parametrize("delay", ["1s", "2h"], ids=["while its receipt lasts", "after its receipt"])
+def test_an_abort_that_lands_first_bars_the_admission(proxied, proxy, books, clock, delay):
+    limiter = proxied(timeout=BRIEF)
+    held = time_out(limiter, proxy)
+    recover(limiter, proxy)
+    clock.advance(delay)
+    held.deliver()
+    assert standing(books) == Standing()
+
+
+@pytest.mark.parametrize("outage", ["5m", "2h"])
+def test_an_abort_after_the_lease_refunds_the_estimate(proxied, proxy, books, clock, outage):
+    limiter = proxied(timeout=BRIEF)
+    time_out(limiter, proxy).deliver()
+    clock.advance(outage)
+    assert standing(books).usd > 0
+    recover(limiter, proxy)
+    assert standing(books) == Standing()
+
+
+@pytest.mark.parametrize("admission", ["runs first", "runs and lapses", "runs last", "never runs"])
+def test_a_degraded_turn_counts_once_whatever_its_admission_did(proxied, proxy, books, clock, admission):
+    limiter = proxied(timeout=BRIEF, on_outage="admit")
+    held = proxy.hold_next_script(then="refuse")
+    with limiter.turn("anna", **TURN) as turn:
+        assert turn.degraded
+        turn.record(usd=2)
+    if admission in ("runs first", "runs and lapses"):
+        held.deliver()
+    if admission == "runs and lapses":
+        clock.advance("5m")
+        assert standing(books).usd > 0
+    recover(limiter, proxy)
+    if admission == "runs last":
+        held.deliver()
+    clock.advance("5m")
+    assert standing(books) == Standing(usd=2, messages=1)
+
+
+@pytest.fixture(params=["url", "client", "client that retries"])
+def limiter(request, owned, proxy, build, library):
+    if request.param == "url":
+        return warm_up(build(proxy.url, *WINDOWS))
+    retry = library.retry.Retry(NoBackoff(), 3 if "retries" in request.param else 0)
+    return warm_up(build(owned(library.Redis(host="127.0.0.1", port=proxy.port, retry=retry)), *WINDOWS))
+
+
+def test_lost_replies_are_asked_for_again_and_applied_once(limiter, proxy, books):
+    proxy.lose_replies()
+    turn = limiter.begin("anna", model="m", prompt=PROMPT, reserve_usd=100)  # twice this would not fit
+    assert standing(books) == Standing(held=100, messages=1)
+
+    turn.record(usd=1)
+    proxy.lose_replies()
+    assert turn.settle()["total"].spent_usd == 1
+
+    proxy.lose_replies()
+    assert limiter.charge(usd=2, user="anna")["total"].spent_usd == 3
+
+    turn = limiter.begin("anna")
+    proxy.lose_replies()
+    assert turn.cancel()["total"].spent_messages == 1
+
+    proxy.lose_replies()
+    with pytest.raises(LimitExceeded):
+        limiter.begin("anna", reserve_usd=98)
+
+    assert proxy.replies_lost == 5
+    assert limiter.flush()
+    assert standing(books) == Standing(usd=3, messages=1)
+
+
+def test_a_write_that_landed_unheard_is_not_booked_again_by_the_backlog(limiter, proxy, books):
+    proxy.lose_replies(then="refuse")
+    assert limiter.charge(usd=2, user="anna") is None
+    assert standing(books) == Standing(usd=2)
+    recover(limiter, proxy)
+    assert standing(books) == Standing(usd=2)
+
+
+def test_a_write_in_doubt_does_not_land_again_once_its_receipt_is_gone(proxied, proxy, books, clock, caplog):
+    limiter = proxied()
+    proxy.lose_replies(then="refuse")
+    limiter.charge(usd=2, user="anna")
+    clock.advance("2h")
+    books.charge(usd=1, user="anna")  # which prunes the old receipt
+    recover(limiter, proxy)
+    assert standing(books) == Standing(usd=3)
+    (write,) = wait_until(lambda: dropped(caplog))
+    assert write["may_have_landed"]
+
+
+def test_a_write_that_was_never_sent_outlasts_any_outage(proxied, proxy, books, clock, caplog):
+    limiter = proxied()
+    proxy.mode = "refuse"
+    with pytest.raises(LedgerUnavailable):
+        limiter.spending("anna")
+    limiter.charge(usd=2, user="anna")
+    clock.advance("2d")
+    recover(limiter, proxy)
+    assert standing(books) == Standing(usd=2)
+    assert not dropped(caplog)
+
+
+def test_a_settle_in_doubt_outlasts_its_deadline_while_its_hold_is_there(proxied, proxy, books, clock):
+    limiter = proxied()
+    turn = limiter.begin("anna", **TURN)
+    turn.record(usd=2)
+    proxy.mode = "refuse"
+    assert turn.settle() is None
+    clock.advance("2h")
+    recover(limiter, proxy)
+    assert standing(books) == Standing(usd=2, messages=1)
+
+
+def test_a_request_delayed_past_its_deadline_is_not_applied(build, proxy, server):
+    """On the server's own clock, since a given one travels with the request."""
+    options = {"clock": None, "dedupe_for": "1s"}
+    limiter = warm_up(build(proxy.url, *WINDOWS, timeout=BRIEF, **options))
+    direct = build(server.url, *WINDOWS, clock=None)
+    held = proxy.hold_next_script()
+    limiter.charge(usd=2, user="anna")
+    wait_until(limiter.flush)
+    before, (seconds, _) = standing(direct), server.client.time()
+    wait_until(lambda: server.client.time()[0] > seconds + 1)
+    held.deliver()
+    assert standing(direct) == before
+
+
+def test_flushed_scripts_are_loaded_again(own_server, build):
+    limiter = build(own_server.url, *WINDOWS)
+    limiter.charge(usd=1, user="anna")
+    own_server.client.script_flush()
+    assert limiter.charge(usd=1, user="anna")["total"].spent_usd == 2
+    with limiter.turn("anna", reserve_usd=1) as turn:
+        own_server.client.script_flush()
+        turn.record(usd=1)
+    assert standing(limiter) == Standing(usd=3, messages=1)
