@@ -1,0 +1,150 @@
+"""Cases that the state machines found, cut down to plain examples."""
+
+from decimal import Decimal
+
+import pytest
+
+from redislimits import Calendar, FirstUse, LimitExceeded, Rolling, Total, TurnRules, Usage
+from tests.model.calendars import DAY
+from tests.model.keyspace import Keyspace
+
+# Background checkpoints run on real time, so a long lease keeps them out of the way.
+LEASE = TurnRules(lease="1h")
+
+
+def prompt(tokens):
+    return "word" * tokens
+
+
+@pytest.fixture
+def make(server, build):
+    return lambda *windows: build(server.url, *windows, turn=LEASE)
+
+
+@pytest.fixture
+def days_pass(server, namespace, clock):
+    """For the keys' expiry too, and not only for the limiter's clock."""
+
+    def days_pass(days):
+        clock.advance(f"{days}d")
+        Keyspace([server], namespace).age(days * DAY)
+
+    return days_pass
+
+
+def test_a_dead_replicas_estimate_is_paid_off_by_the_idle_days_since(make, days_pass):
+    limiter = make(Calendar("day", tokens=10, carry_overrun=True))
+    limiter.begin("anna", prompt=prompt(25))
+    days_pass(40)
+    assert limiter.spending("anna")["day"].spent_tokens == 0
+
+
+def test_a_dead_replicas_estimate_adds_to_what_its_window_had_spent(make, days_pass):
+    limiter = make(FirstUse("5h", tokens=10, carry_overrun=True))
+    limiter.begin("anna", prompt=prompt(8))
+    limiter.charge(Usage(9), user="anna")
+    days_pass(3)
+    assert limiter.spending("anna")["5h"].carried_tokens == 7
+
+
+def test_a_turn_days_late_is_still_booked_after_a_reset(make, days_pass):
+    limiter = make(FirstUse("5h", tokens=10))
+    turn = limiter.begin("anna")
+    limiter.reset_window("5h", user="anna")
+    days_pass(3)
+    turn.record(Usage(4))
+    assert turn.settle()["5h"].spent_tokens == 4
+
+
+def test_a_turn_days_late_stays_out_of_a_newer_first_use_window(make, days_pass):
+    limiter = make(FirstUse("5h", tokens=10))
+    turn = limiter.begin("anna")
+    days_pass(3)
+    limiter.charge(Usage(1), user="anna")
+    turn.record(Usage(45))
+    assert turn.settle()["5h"].spent_tokens == 1
+
+
+def test_late_spend_under_no_ceiling_still_fills_its_window(make, clock):
+    limiter = make(FirstUse("5h", tokens=10, carry_overrun=True))
+    bound = limiter.begin("anna")
+    limiter.set_user_settings("anna", limits={"5h": None})
+    unbound = limiter.begin("anna")
+    clock.advance("5h")
+    limiter.charge(Usage(0), user="anna")
+    for turn in unbound, bound:
+        turn.record(Usage(8))
+        spending = turn.settle()
+    assert spending["5h"].carried_tokens == 6
+
+
+def test_late_debt_counts_what_was_spent_under_no_ceiling_since_a_reset(make, clock):
+    limiter = make(FirstUse("5h", tokens=10, carry_overrun=True))
+    turn = limiter.begin("anna")
+    limiter.reset_window("5h", user="anna")
+    limiter.set_user_settings("anna", limits={"5h": None})
+    limiter.charge(Usage(9), user="anna")
+    clock.advance("5h")
+    limiter.charge(Usage(0), user="anna")
+    turn.record(Usage(10))
+    assert turn.settle()["5h"].carried_tokens == 9
+
+
+def test_a_refund_takes_back_the_debt_that_the_estimate_handed_on(make, clock):
+    limiter = make(Calendar("day", tokens=10, carry_overrun=True))
+    turn = limiter.begin("anna", prompt=prompt(14))
+    clock.advance("1d")
+    assert limiter.charge(Usage(1), user="anna")["day"].carried_tokens == 4
+    assert turn.cancel()["day"].carried_tokens == 0
+
+
+@pytest.mark.parametrize("window", [Total(tokens=99), Calendar("day", tokens=99), FirstUse("5h", tokens=99)])
+def test_an_estimate_billed_after_a_reset_is_refunded(make, clock, window):
+    limiter = make(window)
+    turn = limiter.begin("anna", prompt=prompt(5))
+    limiter.reset_window(window.id, user="anna")
+    clock.advance("1h")
+    assert limiter.spending("anna")[window.id].spent_tokens == 5
+    assert turn.cancel()[window.id].spent_tokens == 0
+
+
+def test_resetting_one_rolling_window_does_not_stop_a_refund_in_another(make, clock):
+    limiter = make(Rolling("5h", tokens=99), Rolling("7d", tokens=99))
+    turn = limiter.begin("anna", prompt=prompt(5))
+    clock.advance("1h")
+    limiter.reset_window("5h", user="anna")
+    limiter.charge(Usage(2), user="anna")
+    assert [reading.spent_tokens for reading in turn.cancel()] == [2, 2]
+
+
+def test_an_estimate_is_refunded_after_two_lapses(make, clock):
+    limiter = make(Rolling("7d", tokens=99))
+    turn = limiter.begin("anna", prompt=prompt(5))
+    for _ in range(2):
+        turn.checkpoint()
+        clock.advance("1h")
+        assert limiter.spending("anna")["7d"].spent_tokens == 5
+    assert turn.cancel()["7d"].spent_tokens == 0
+
+
+def test_unpriced_tokens_beyond_a_billed_estimate_are_flagged(make, clock):
+    limiter = make(Rolling("5h", usd=1))
+    turn = limiter.begin("anna")
+    turn.record(Usage(5), model="nobody-prices-this")
+    turn.record(Usage(5), model="m")
+    turn.checkpoint()
+    clock.advance("6h")
+    assert not limiter.spending("anna")["5h"].cost_unknown
+    turn.record(Usage(3), model="nobody-prices-this")
+    reading = turn.settle()["5h"]
+    assert (reading.spent_tokens, reading.spent_usd, reading.cost_unknown) == (3, Decimal(0), True)
+
+
+def test_a_refusal_by_another_slot_opens_no_window_while_an_older_turn_runs(cluster, build, clock):
+    limiter = build(cluster.url, FirstUse("10m", tokens=99), Total(messages=1, scope="service"), turn=LEASE)
+    older = limiter.begin("anna")
+    clock.advance("10m")
+    with pytest.raises(LimitExceeded):
+        limiter.begin("anna")
+    assert limiter.spending("anna")["10m"].start is None
+    older.cancel()
