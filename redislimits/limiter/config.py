@@ -1,0 +1,156 @@
+"""Builds a limiter from a `limits.toml`. The classes check the values; this checks the layout."""
+
+import os
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from decimal import Decimal
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from redislimits.errors import ConfigError, InvalidWindow
+from redislimits.policy.config_file import ONE_WINDOW_EACH, read_toml, without_passwords
+from redislimits.policy.options import Options
+from redislimits.policy.rules import TurnRules
+from redislimits.policy.validation import Validated, suggestion
+from redislimits.policy.windows import Calendar, FirstUse, Rolling, Total, Window, lowered
+from redislimits.pricing import Price
+
+if TYPE_CHECKING:
+    from redislimits.limiter.base import BaseLimiter
+
+L = TypeVar("L", bound="BaseLimiter")
+V = TypeVar("V", bound=Validated)
+
+_FUNCTIONS = ("exempt", "on_threshold", "clock")
+_TOP_LEVEL = ("redis", "prices", *(name for name in Options.model_fields if name not in _FUNCTIONS))
+_KINDS: dict[str, type[Window]] = {shape.kind: shape for shape in (Rolling, FirstUse, Calendar, Total)}
+_LIFTABLE = ("journal_for", "journal_max")
+_NUMBERS = (
+    "warn_at",
+    "thresholds",
+    "timeout",
+    "journal_max",
+    "max_concurrent",
+    "max_tool_calls",
+    "week_starts_on",
+)
+
+# Where a key belongs, for one that turns up somewhere else.
+_HOMES: dict[str, str] = {
+    **dict.fromkeys(Price.model_fields, "under [prices.MODEL]"),
+    **dict.fromkeys(("kind", *Window.model_fields), "under [[windows]]"),
+    "duration": "to a rolling or first_use window",
+    **dict.fromkeys(("unit", "week_starts_on"), "to a calendar window"),
+    **dict.fromkeys(TurnRules.model_fields, "under [turn]"),
+    **dict.fromkeys(_TOP_LEVEL, "at the top of the file, above the first [table]"),
+    **dict.fromkeys(_FUNCTIONS, "in code, as a keyword argument of from_file"),
+}
+
+
+@contextmanager
+def _at(place: str) -> Iterator[None]:
+    """Name the place in any fault, which keeps its class and so its code."""
+    try:
+        yield
+    except ConfigError as error:
+        message = re.sub(r"^(Limiter|TurnRules|Price): ", "", str(error))
+        raise type(error)(without_passwords(f"{place}: {message}")) from None
+
+
+def _check_keys(table: Mapping[str, Any], known: Collection[str], fault: type[ConfigError]) -> None:
+    for key in table:
+        if key not in known:
+            fix = f"it belongs {_HOMES[key]}" if key in _HOMES else suggestion(key, known)
+            raise fault(f"unknown key {key[:100]!r}, {fix}")
+
+
+def _number(value: object) -> object:
+    """Money stays exact. Other numbers are plain, and like money they may be in quotes."""
+    if isinstance(value, list):
+        return [_number(each) for each in value]
+    if isinstance(value, str) and re.fullmatch(r"[0-9]{1,18}(\.[0-9]+)?", value.strip()):
+        return float(value) if "." in value else int(value)
+    return float(value) if isinstance(value, Decimal) else value
+
+
+def _value(key: str, value: object) -> Any:
+    if key in _LIFTABLE and lowered(value) == "none":
+        return None
+    return _number(value) if key in _NUMBERS else value
+
+
+def _build(shape: type[V], table: Mapping[str, Any]) -> V:
+    _check_keys(table, shape.model_fields, shape._fault)
+    for name, field in shape.model_fields.items():
+        if field.is_required() and name not in table:
+            raise shape._fault(f"{name} is missing")
+    return shape(**{key: _value(key, value) for key, value in table.items()})
+
+
+def _window(table: dict[str, Any]) -> Window:
+    fields = dict(table)
+    if "kind" not in fields:
+        raise InvalidWindow(f"kind is missing, choose from: {', '.join(_KINDS)}")
+    kind = str(fields.pop("kind"))
+    for name, shape in _KINDS.items():
+        if re.sub(r"[\s_-]", "", kind.lower()) == name.replace("_", ""):
+            return _build(shape, fields)
+    raise InvalidWindow(f"kind {kind[:100]!r} is unknown, {suggestion(kind, _KINDS)}")
+
+
+def _windows(tables: object) -> list[Window]:
+    if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
+        raise InvalidWindow(f"windows: {ONE_WINDOW_EACH}")
+    windows = []
+    for number, table in enumerate(tables, 1):
+        with _at(f"[[windows]] number {number}"):
+            windows.append(_window(table))
+    return windows
+
+
+def _turn(table: object) -> TurnRules:
+    if not isinstance(table, dict):
+        raise ConfigError("turn: write one [turn] table, in single brackets")
+    with _at("[turn]"):
+        return _build(TurnRules, table)
+
+
+def _dotted_name(name: str, table: dict[str, Any]) -> str:
+    """TOML reads [prices.gpt-4.1] as a table "1" inside a table "gpt-4"."""
+    while inner := next((key for key in table if isinstance(table[key], dict)), None):
+        name, table = f"{name}.{inner}", table[inner]
+    return name
+
+
+def _prices(tables: object) -> dict[str, Price]:
+    if not isinstance(tables, dict) or not all(isinstance(table, dict) for table in tables.values()):
+        raise ConfigError("prices: give each model a table of its own, such as [prices.my-model]")
+    prices = {}
+    for model, table in tables.items():
+        if (dotted := _dotted_name(model, table)) != model:
+            raise ConfigError(f'[prices.{dotted}]: a name with a dot needs quotes: write [prices."{dotted}"]')
+        with _at(f"[prices.{model}]"):
+            prices[model] = _build(Price, table)
+    return prices
+
+
+_TABLES: dict[str, Callable[[object], Any]] = {"windows": _windows, "turn": _turn, "prices": _prices}
+
+
+def load(cls: type[L], path: str | os.PathLike[str], overrides: Mapping[str, Any]) -> L:
+    with _at(os.fspath(path)):
+        file = read_toml(path)
+        _check_keys(file, _TOP_LEVEL, ConfigError)
+        arguments = {
+            key: _TABLES[key](value) if key in _TABLES else _value(key, value)
+            for key, value in file.items()
+            if key not in overrides
+        } | dict(overrides)
+        if "redis" not in arguments:
+            raise ConfigError('names no Redis: add redis = "redis://..." at the top, or pass redis=')
+        try:
+            return cls(**arguments)
+        except ConfigError as error:
+            if any(key in str(error) and key not in overrides for key in _LIFTABLE):
+                raise ConfigError(f'{error} (for no limit, write "none")') from None
+            raise

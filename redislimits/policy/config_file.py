@@ -1,0 +1,86 @@
+"""Turns a TOML file into plain data, and a syntax error into advice."""
+
+import os
+import re
+import tomllib
+from decimal import Decimal
+from typing import Any
+
+from redislimits.errors import ConfigError
+
+LONGEST_FILE = 1_000_000
+
+ONE_WINDOW_EACH = "start each window with [[windows]], in double brackets"
+
+_PASSWORDS = re.compile(r"(?<=://)(?!,? )([^\s:@/]*:)?.*(?=@)|(?<=password=)[^&]+")
+
+
+class _Exact(Decimal):
+    """A TOML float, which errors quote as it was typed."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def without_passwords(text: str) -> str:
+    """Mask the credentials of any URL in a message."""
+    return _PASSWORDS.sub(lambda match: f"{match[1] or ''}***", text)
+
+
+def _advice(line: str, problem: str) -> str | None:
+    """The likely fix for a line that is not TOML. Only plain values are quoted: others may be secret."""
+    if unseen := next((char for char in line if not char.isprintable() and char != "\t"), None):
+        return f"remove the invisible character U+{ord(unseen):04X}"
+    if line.startswith("```"):
+        return "remove the Markdown fence"
+    if re.match(r"\[+\s*windows\s*\]", line):
+        return ONE_WINDOW_EACH
+    if "twice" in problem:
+        return "this table is already declared above"
+    if "overwrite" in problem:
+        return "this key is already set above; is a [[windows]] line missing?"
+    if model := re.fullmatch(r"\[prices\.([^\"'\]]+)\]", line):
+        return f'write [prices."{model[1]}"]'
+    if re.search("[“”‘’„]", line):
+        return "use straight quotes"
+    if not (setting := re.fullmatch(r"([\w-]+)\s*([=:])\s*(.*)", line)):
+        return None
+    key, sign, value = setting.groups()
+    if sign == ":":
+        return f"write {key} = ..., with an equals sign"
+    if value.lower() in ("true", "false"):
+        return f"write {key} = {value.lower()}"
+    if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", value):
+        return f"write {key} = {value.replace(',', '_')}, or use a point for decimals"
+    if re.fullmatch(r"\d+,\d+", value):
+        return f"write {key} = {value.replace(',', '.')}"
+    if key != "redis" and "pass" not in key and re.fullmatch(r"[\w$./ -]{1,40}", value):
+        return f'write {key} = "{value}"'
+    return f"put the value of {key} in quotes" if value and value[0] not in "\"'[{" else None
+
+
+def _syntax_error(text: str, error: tomllib.TOMLDecodeError) -> ConfigError:
+    problem, _, place = str(error).rpartition(" (at ")
+    lines = text.split("\n")
+    number = int(found[1]) if (found := re.match(r"line (\d+)", place)) else len(lines)
+    advice = _advice(lines[number - 1][:200].partition("#")[0].strip(" \t"), problem)
+    return ConfigError(f"line {number}: not valid TOML ({problem})" + (f": {advice}" if advice else ""))
+
+
+def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Floats come back as `Decimal`. Errors leave it to the caller to name the file."""
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            text = file.read(LONGEST_FILE + 1)
+    except OSError as error:
+        raise ConfigError(f"cannot be read: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ConfigError("is not UTF-8 text: save it as UTF-8") from None
+    if len(text) > LONGEST_FILE:
+        raise ConfigError(f"is longer than {LONGEST_FILE:,} characters: is it the right file?")
+    try:
+        return tomllib.loads(text, parse_float=_Exact)
+    except tomllib.TOMLDecodeError as error:
+        raise _syntax_error(text, error) from None
+    except (ValueError, ArithmeticError, RecursionError):
+        raise ConfigError("has a number that is too long, or values nested too deeply") from None

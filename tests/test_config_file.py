@@ -1,0 +1,227 @@
+"""limits.toml, as people type it."""
+
+import re
+import tomllib
+from datetime import timedelta
+from decimal import Decimal
+from pathlib import Path
+
+import pytest
+
+from redislimits import (
+    AsyncLimiter,
+    Calendar,
+    ConfigError,
+    FirstUse,
+    Limiter,
+    LimitExceeded,
+    Rolling,
+    Total,
+    TurnRules,
+    UnpricedModel,
+    Usage,
+)
+
+ROOT = Path(__file__).parent.parent
+SAMPLE = (ROOT / "examples/limits.toml").read_text()
+REDIS = 'redis = "memory://"\n'
+WINDOW = '[[windows]]\nkind = "rolling"\nduration = "5h"\n'
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(content, cls=Limiter, **overrides):
+        path = tmp_path / "limits.toml"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return cls.from_file(path, **overrides)
+
+    return load
+
+
+def options(limiter):
+    return limiter._desk.policy.options
+
+
+@pytest.mark.parametrize("cls", [Limiter, AsyncLimiter])
+def test_the_sample_is_the_same_as_its_arguments(load, cls):
+    limiter = load(SAMPLE, cls, redis="memory://")
+    assert type(limiter) is cls
+    assert options(limiter).windows == (
+        FirstUse("5h", usd="0.30", carry_overrun=True),
+        Rolling("7d", tokens=5_000_000),
+        Calendar("day", messages=20),
+        Calendar("day", usd=20, scope="service"),
+    )
+    assert options(limiter).turn == TurnRules(max_concurrent=3, max_cost_usd="0.25")
+    assert options(limiter).time_zone == "Europe/Berlin"
+    assert limiter.price(Usage(1_000_000, 1_000_000), model="house-7b") == Decimal("0.80")
+
+
+@pytest.mark.parametrize(
+    ("clean", "typed"),
+    [
+        ("# Read", "\ufeff# Read"),
+        ("\n", "\r\n"),
+        ("\n", "\r"),
+        ('"5h"', '"5 Hours"'),
+        ('"0.30"', '"$0.30"'),
+        ('"0.30"', "0.3"),
+        ('"first_use"', '"first-use"'),
+        ('"first_use"', '"FirstUse"'),
+        ('"first_use"', '" First use "'),
+        ('"day"', '"Day"'),
+        ("5_000_000", '"5,000,000"'),
+        ("5_000_000", "5e6"),
+        ("max_concurrent = 3", 'max_concurrent = "3"'),
+    ],
+)
+def test_other_spellings_read_as_the_clean_file_does(load, clean, typed):
+    assert clean in SAMPLE
+    assert options(load(SAMPLE.replace(clean, typed))) == options(load(SAMPLE))
+
+
+def test_floats_are_exact_money(load):
+    text = WINDOW + 'usd = 9007199254.740991\n[prices."gpt-4.1"]\ninput = 0.12345678901234567891\noutput = 1'
+    limiter = load(REDIS + text)
+    assert limiter.spending("anna")["5h"].limit_usd == Decimal("9007199254.740991")
+    assert limiter.price(Usage(1_000_000), model="gpt-4.1") == Decimal("0.12345678901234567891")
+
+
+def test_other_floats_are_plain(load):
+    read = options(load(REDIS + 'warn_at = 0.5\nthresholds = [0.5, "0.9", 1]\ntimeout = 0.25'))
+    assert (read.warn_at, read.thresholds, read.timeout) == (0.5, (0.5, 0.9, 1), 0.25)
+
+
+def test_none_lifts_the_journals_bounds(load):
+    read = options(load(REDIS + 'journal_for = "none"\njournal_max = "None"'))
+    assert (read.journal_for, read.journal_max) == (None, None)
+    read = options(load(REDIS + 'journal_for = "1d"\njournal_max = 5'))
+    assert (read.journal_for, read.journal_max) == (timedelta(days=1), 5)
+
+
+def test_the_budget_shorthand(load):
+    limiter = load(REDIS + 'period = "week"\nbudget = {user = 10.5, chat = "$2"}')
+    readings = limiter.spending("anna", "c1")
+    assert [(each.period, each.limit_usd) for each in readings] == [("week", Decimal("10.5")), ("week", 2)]
+
+
+def test_overrides_outrank_the_file(load):
+    limiter = load(
+        SAMPLE, redis="memory://", windows=[Total(messages=0)], exempt=lambda who: who.user == "ben"
+    )
+    limiter.begin("ben").cancel()
+    with pytest.raises(LimitExceeded):
+        limiter.begin("anna")
+    assert options(limiter).time_zone == "Europe/Berlin"
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ('timezone = "UTC"', ["unknown key 'timezone'", "did you mean 'time_zone'"]),
+        (WINDOW + "usd = 1\n" + WINDOW + "token = 5", ["[[windows]] number 2", "did you mean 'tokens'"]),
+        (WINDOW + 'usd = "0,30"', ["[[windows]] number 1", "write '0.30'"]),
+        (WINDOW + "usd = 0,30", ["line 5", "write usd = 0.30"]),
+        (WINDOW + "tokens = 5,000,000", ["line 5", "write tokens = 5_000_000"]),
+        (WINDOW + "usd = $0.30", ['write usd = "$0.30"']),
+        (WINDOW + "usd = “0.30”", ["straight quotes"]),
+        (WINDOW + "usd =\xa01", ["U+00A0"]),
+        (WINDOW + "usd: 1", ["equals sign"]),
+        (WINDOW + "usd = 1\nenforce = False", ["write enforce = false"]),
+        (WINDOW + 'usd = 1\nkind = "total"', ["line 6", "[[windows]] line missing"]),
+        (WINDOW + "usd = nan", ["finite"]),
+        (WINDOW + "usd = 1e99999999999999999999", ["number that is too long"]),
+        (WINDOW, ["number 1", "needs a ceiling"]),
+        (WINDOW + 'usd = 1\nnamespace = "a"', ["number 1", "'namespace', it belongs at the top"]),
+        (WINDOW + 'usd = 1\nunit = "day"', ["belongs to a calendar window"]),
+        (WINDOW + "usd = 1\n" + WINDOW + "usd = 2", ["two windows have the id '5h'"]),
+        ('[[windows]]\nkind = "rolling"\nusd = 1', ["duration is missing"]),
+        ('[[windows]]\nkind = "roling"', ["did you mean 'rolling'"]),
+        ("[[windows]]\nusd = 1", ["kind is missing", "first_use"]),
+        ('[windows]\nkind = "total"\nusd = 1', ["[[windows]], in double brackets"]),
+        ("[windows]\n[windows]\n", ["line 3", "double brackets"]),
+        ("[[window]]", ["did you mean 'windows'"]),
+        ("[[turn]]", ["single brackets"]),
+        ('[turn]\ntime_zone = "UTC"', ["[turn]", "at the top of the file"]),
+        ("[turn]\nmax_concurrent = 0", ["[turn]: max_concurrent"]),
+        ("max_concurrent = 3", ["belongs under [turn]"]),
+        ("[prices.gpt-4.1]\ninput = 1\noutput = 1", ['write [prices."gpt-4.1"]']),
+        ("[prices.openai/gpt-5]", ['write [prices."openai/gpt-5"]']),
+        ("[prices.m]\ninput = 1", ["[prices.m]", "output is missing"]),
+        ("[prices.m]\ninput = 1\nouput = 1", ["[prices.m]", "did you mean 'output'"]),
+        ("[prices]\ninput = 1", ["[prices.my-model]"]),
+        ("journal_max = 0", ["journal_max", 'write "none"']),
+        ("journal_for = false", ["journal_for", 'write "none"']),
+        ('exempt = "admin"', ["in code"]),
+        ("```toml", ["Markdown fence"]),
+        pytest.param("a = " + "[" * 5000, ["nested too deeply"], id="deep"),
+        pytest.param("#" * 1_000_001, ["longer than 1,000,000"], id="huge"),
+    ],
+)
+def test_a_fault_names_the_file_the_place_and_the_fix(load, text, said):
+    with pytest.raises(ConfigError) as caught:
+        load(REDIS + text)
+    for words in ["limits.toml: ", *said]:
+        assert words in str(caught.value)
+
+
+def test_faults_keep_their_codes(load):
+    with pytest.raises(ConfigError) as caught:
+        load(REDIS + WINDOW + "usd = -1")
+    assert caught.value.code == "config.usage_window_invalid"
+    with pytest.raises(UnpricedModel, match="no-such-model"):
+        load(REDIS + 'models = ["no-such-model"]\n' + WINDOW + "usd = 1")
+
+
+def test_files_that_cannot_be_used(load, tmp_path):
+    with pytest.raises(ConfigError, match=r"absent\.toml: cannot be read"):
+        Limiter.from_file(tmp_path / "absent.toml")
+    with pytest.raises(ConfigError, match="cannot be read"):
+        Limiter.from_file(tmp_path)
+    with pytest.raises(ConfigError, match="save it as UTF-8"):
+        load(SAMPLE.encode("utf-16"))
+    with pytest.raises(ConfigError, match="names no Redis"):
+        load("")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "redis = redis://:hunter2@127.0.0.1:1",
+        'redis = "redis://:hunter2@127.0.0.1:1',
+        'redis = "redis://:hunter2/x@127.0.0.1:1"',
+        'redis_url = "redis://:hunter2@127.0.0.1:1"',
+        "password = hunter2",
+        REDIS + 'namespace = "redis://me:hunter2@127.0.0.1:1"',
+        REDIS + 'timeout = "redis://127.0.0.1:1?password=hunter2"',
+    ],
+)
+def test_no_error_shows_a_password(load, text):
+    with pytest.raises(ConfigError) as caught:
+        load(text)
+    assert "hunter2" not in str(caught.value)
+
+
+def blocks(language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs/config.md").read_text(), re.DOTALL)
+
+
+def test_the_manuals_files_load_and_its_code_runs(load, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    first, *others = blocks("toml")
+    for text in [*others, first]:
+        assert options(load(text, redis="memory://"))
+    (code,) = blocks("python")
+    exec(code, names := {})
+    assert names["limiter"].spending("anna")["5h"].limit_usd == Decimal("0.30")
+    assert names["limiter"].spending("admin")["5h"].limit_usd is None
+    assert tomllib.loads(first) == tomllib.loads(SAMPLE)
+
+
+def test_the_manuals_errors_are_the_real_ones(load, tmp_path):
+    (shown,) = blocks("text")
+    faults = [('"0.30"', '"0,30"'), ("time_zone", "timezone"), ("prices.house-7b", "prices.gpt-4.1")]
+    for (right, wrong), line in zip(faults, shown.splitlines(), strict=True):
+        with pytest.raises(ConfigError) as caught:
+            load(SAMPLE.replace(right, wrong))
+        assert str(caught.value) == str(tmp_path / line)
