@@ -1,0 +1,87 @@
+"""The answers that an application gives about budgets: refusals, spending, and the notice's script."""
+
+import inspect
+from collections.abc import Awaitable, Callable
+from importlib.resources import files
+from typing import Any, TypeAlias
+
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+
+from redislimits.errors import LedgerUnavailable, LimitExceeded
+from redislimits.limiter.asynchronous import AsyncLimiter
+from redislimits.limiter.blocking import Limiter
+from redislimits.policy.who import Id, Who
+
+Identify: TypeAlias = Callable[[Request], Awaitable[Who | Id | None] | Who | Id | None]
+Endpoint: TypeAlias = Callable[[Request], Awaitable[Response]]
+
+
+def install(
+    app: Starlette,
+    limiter: AsyncLimiter | Limiter | None = None,
+    *,
+    who: Identify | None = None,
+    spending_path: str = "/spending",
+    script_path: str | None = "/spending-notice.js",
+) -> None:
+    """Answer `LimitExceeded` with a 429 and `LedgerUnavailable` with a 503, and serve `<spending-notice>`.
+
+    Given `limiter` and `who`, also serve the caller's `Spending.public()`. `who(request)` may be async. It
+    returns a user id or a `Who`, and must authenticate: FastAPI's dependencies do not run for this route.
+    """
+    if not isinstance(app, Starlette):
+        raise TypeError(f"app must be a Starlette or FastAPI application, got {type(app).__name__}")
+    if app.middleware_stack is not None:
+        raise RuntimeError("call install() before the application starts: it ignores later handlers")
+    for name, path in ("spending_path", spending_path), ("script_path", script_path or "/"):
+        if not (isinstance(path, str) and path.startswith("/")):
+            raise ValueError(f"{name} must start with '/', got {path!r}")
+
+    if limiter is not None or who is not None:
+        app.add_route(spending_path, _spending(limiter, who), include_in_schema=False)
+    if script_path:
+        app.add_route(script_path, _script(), include_in_schema=False)
+    app.add_exception_handler(LimitExceeded, _refusal)
+    app.add_exception_handler(LedgerUnavailable, _refusal)
+
+
+async def _refusal(request: Request, error: Exception) -> Response:
+    assert isinstance(error, LimitExceeded | LedgerUnavailable)
+    answer = error.response()
+    return JSONResponse(answer.body, answer.status, answer.headers)
+
+
+async def _call(function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
+    """A plain function may block, so it gets a thread."""
+    if inspect.iscoroutinefunction(function):
+        return await function(*args, **keywords)
+    result = await run_in_threadpool(function, *args, **keywords)
+    return await result if inspect.isawaitable(result) else result
+
+
+def _spending(limiter: AsyncLimiter | Limiter | None, who: Identify | None) -> Endpoint:
+    if not isinstance(limiter, AsyncLimiter | Limiter):
+        raise TypeError(f"limiter must be an AsyncLimiter or a Limiter, got {type(limiter).__name__}")
+    if not callable(who):
+        raise TypeError("the spending route needs who=, a function from the request to its user's id")
+
+    async def spending(request: Request) -> Response:
+        caller = await _call(who, request)
+        if not isinstance(caller, Who):
+            caller = Who(caller, None, {})
+        found = await _call(limiter.spending, caller.user, caller.chat, scopes=caller.scopes)
+        return JSONResponse(found.public(), headers={"Cache-Control": "no-store"})
+
+    return spending
+
+
+def _script() -> Endpoint:
+    source = files("redislimits.web").joinpath("spending-notice.js").read_bytes()
+
+    async def spending_notice(request: Request) -> Response:
+        return Response(source, media_type="text/javascript", headers={"Cache-Control": "max-age=3600"})
+
+    return spending_notice

@@ -1,0 +1,51 @@
+"""Work that a cancellation must wait for: settling, and anything that runs on a thread."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Generic, Self, TypeVar, cast
+
+import anyio
+from starlette.concurrency import run_in_threadpool
+
+T = TypeVar("T")
+
+_END = object()
+
+
+async def to_the_end(work: Awaitable[T], hurry: Callable[[], object] = lambda: None) -> T:
+    """Run `work` as a task of its own. A cancellation calls `hurry`, and is raised once the work is done."""
+    task = asyncio.ensure_future(work)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        hurry()
+        with anyio.CancelScope(shield=True):  # or an enclosing scope would cancel again at every await
+            while not task.done():
+                with contextlib.suppress(asyncio.CancelledError):
+                    await asyncio.wait([task])
+        raise
+
+
+async def in_thread(function: Callable[..., T], *args: object) -> T:
+    return await to_the_end(run_in_threadpool(function, *args))
+
+
+class ThreadedIterator(Generic[T]):
+    """A blocking iterable, awaited. Unlike Starlette's wrapper, it passes `close` on."""
+
+    def __init__(self, items: Iterable[T]) -> None:
+        self._items = iter(items)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> T:
+        item = await in_thread(next, self._items, _END)
+        if item is _END:
+            raise StopAsyncIteration
+        return cast(T, item)
+
+    async def aclose(self) -> None:
+        if close := getattr(self._items, "close", None):
+            await in_thread(close)
