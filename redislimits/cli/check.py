@@ -1,0 +1,91 @@
+"""What a limiter's arguments come to, with no server involved."""
+
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import Any
+
+from redislimits import UnpricedModel, Usage
+from redislimits.cli.output import Line, amount, columns, quantity
+from redislimits.cli.session import AnyLimiter, policy_of
+from redislimits.policy.amounts import from_micro, to_micro
+from redislimits.policy.policy import Spec, budget_ceilings
+from redislimits.policy.windows import UNITS
+
+_SAMPLE = 1000  # tokens; a million at once would be priced as a long context
+
+
+def _window(window: Spec) -> dict[str, Any]:
+    fields: dict[str, Any] = {
+        name: getattr(window, name) for name in ("id", "kind", "scope", "period", "hours")
+    }
+    for unit in UNITS:
+        ceiling = window.ceilings.get(unit)
+        fields[unit] = "function" if callable(ceiling) else ceiling
+    if isinstance(fields["usd"], int):
+        fields["usd"] = from_micro(fields["usd"])
+    return fields | {"time_zone": window.time_zone, "carry_overrun": window.carry, "enforce": window.enforce}
+
+
+def _model(limiter: AnyLimiter, provider: str | None, model: str) -> dict[str, Any]:
+    def rate(usage: Usage) -> Decimal | None:
+        try:
+            price = limiter.price(usage, model=model, provider=provider)
+        except UnpricedModel:  # building the limiter has refused it, if anything is in dollars
+            return None
+        return from_micro(to_micro(price * (1_000_000 // _SAMPLE)))
+
+    return {
+        "model": model,
+        "provider": provider,
+        "input": rate(Usage(_SAMPLE)),
+        "output": rate(Usage(0, _SAMPLE)),
+    }
+
+
+def summary(limiter: AnyLimiter) -> dict[str, Any]:
+    policy = policy_of(limiter)
+    options = policy.options
+    windows = [_window(window) for window in policy.windows]
+    if isinstance(options.budget, Mapping):
+        for window in windows:
+            ceiling = budget_ceilings(options.budget)[window["scope"]]
+            window["usd"] = None if ceiling is None else from_micro(ceiling)
+    models = [_model(limiter, *named) for named in options.models or ()]
+    warnings = [] if windows else ["no window is declared, so nothing is counted and no turn is refused"]
+    if policy.priced and not models:
+        warnings.append("no price was checked: list the models that you use in `models`")
+    free = [each["model"] for each in models if policy.priced and not (each["input"] or each["output"])]
+    warnings += [f"{model} counts as free" for model in free]
+    return {"namespace": options.namespace, "windows": windows, "models": models, "warnings": warnings}
+
+
+def _window_row(window: dict[str, Any]) -> list[str]:
+    ceilings = [
+        f"{unit} by function" if window[unit] == "function" else quantity(window[unit], unit)
+        for unit in UNITS
+        if window[unit] is not None
+    ]
+    notes = {
+        f"{window['period']} in {window['time_zone']}": window["kind"] == "calendar",
+        "carries overrun": window["carry_overrun"],
+        "not enforced": not window["enforce"],
+    }
+    said = ", ".join(note for note in notes if notes[note])
+    return [window["id"], window["kind"], window["scope"], ", ".join(ceilings) or "none", said]
+
+
+def check_page(report: dict[str, Any]) -> list[Line]:
+    lines: list[Line] = []
+    if report["windows"]:
+        lines += [
+            "",
+            *columns(["window", "kind", "scope", "ceilings", ""], map(_window_row, report["windows"])),
+        ]
+    if report["models"]:
+        rows = [
+            [each["model"], each["provider"] or ""]
+            + ["unknown" if each[side] is None else amount(each[side]) for side in ("input", "output")]
+            for each in report["models"]
+        ]
+        lines += ["", *columns(["model", "provider", ">input per million", ">output per million"], rows)]
+    return lines

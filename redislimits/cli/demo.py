@@ -1,0 +1,150 @@
+"""Runs the race and tells its story. Every figure about spend is read back from the ledger."""
+
+import json
+import secrets
+from collections import Counter
+from collections.abc import Callable
+from decimal import Decimal
+from http import HTTPStatus
+from typing import Any
+
+from rich.live import Live
+from rich.text import Text
+
+from redislimits import Limiter, Reading
+from redislimits.cli.key_list import keys_page, read_keys
+from redislimits.cli.output import Failure, Line, amount, columns, console, page, show, styled
+from redislimits.cli.race import REPLICAS, ROUNDS, USERS, Outcome, build_limiter, replicas
+from redislimits.cli.session import Session
+from redislimits.cli.status import Gauge
+from redislimits.cli.status_view import bar, ceiling_text
+from redislimits.ledger import keys
+from redislimits.policy.policy import Policy
+
+Board = dict[tuple[str, str], Gauge]  # by owner and window
+
+_FRAME = 0.1
+_EXAMPLE = "anna"
+
+
+def _heading(title: str) -> None:
+    show("", styled(title, "bold underline"), "")
+
+
+def _read_board(limiter: Limiter, policy: Policy) -> Board:
+    def gauge(reading: Reading) -> Gauge:
+        (unit,) = policy.by_id[reading.id].ceilings
+        return Gauge.of(reading, unit)
+
+    readings = [(user, reading) for user in USERS for reading in limiter.spending(user)]
+    readings.sort(key=lambda each: each[1].scope == "service")
+    return {(user if each.scope == "user" else "all", each.id): gauge(each) for user, each in readings}
+
+
+def _board_page(policy: Policy, board: Board, earlier: list[Board]) -> Text:
+    rows: list[list[Line]] = []
+    last_owner = None
+    for (owner, window), gauge in board.items():
+        shares = [styled(f"{int(each[owner, window].share * 100)}%", "dim") for each in earlier]
+        name = styled("" if owner == last_owner else owner, "bold")
+        filled = bar(gauge, policy.options.warn_at)
+        rows.append([name, window, *shares, filled, amount(gauge.spent, gauge.unit), ceiling_text(gauge)])
+        last_owner = owner
+    rounds = [f"round {number}" for number in range(1, len(earlier) + 2)]
+    return page(
+        columns(["", "window", *(f">{name}" for name in rounds[:-1]), rounds[-1], ">spent", "ceiling"], rows)
+    )
+
+
+def _play_round(pipes: list[Any], meanwhile: Callable[[], None]) -> list[Outcome]:
+    outcomes = []
+    try:
+        for pipe in pipes:
+            pipe.send(True)
+        for pipe in pipes:
+            while not pipe.poll(_FRAME):
+                meanwhile()
+            if isinstance(answer := pipe.recv(), Exception):
+                raise answer
+            outcomes += answer
+    except (EOFError, OSError):
+        raise Failure("a replica of the demo died") from None
+    return outcomes
+
+
+def _race(limiter: Limiter, policy: Policy, pipes: list[Any]) -> tuple[list[Outcome], Board]:
+    outcomes: list[Outcome] = []
+    boards: list[Board] = []
+    screen = console()
+
+    def redraw() -> None:
+        if screen.is_terminal:
+            live.update(_board_page(policy, _read_board(limiter, policy), boards), refresh=True)
+
+    with Live(console=screen, auto_refresh=False, transient=True) as live:
+        for _ in range(ROUNDS):
+            outcomes += _play_round(pipes, redraw)
+            boards.append(_read_board(limiter, policy))
+    show(_board_page(policy, boards[-1], boards[:-1]))
+    return outcomes, boards[-1]
+
+
+def _tally(limiter: Limiter, outcomes: list[Outcome], board: Board) -> None:
+    rows, booked = [], Decimal(0)
+    for user, habit in USERS.items():
+        journal = limiter.history(user, limit=None)
+        booked += sum(entry.usd for entry in journal)
+        refused = Counter(each.refusal.window_id for each in outcomes if each.user == user and each.refusal)
+        refusals = ", ".join(f"{count} by {window}" for window, count in refused.items())
+        rows.append([user, f"{habit.about} on {habit.model}", str(len(journal)), refusals or "none"])
+    spent = sum((each.cost_usd for each in outcomes), Decimal(0))
+    passed = sum(gauge.share > 1 for gauge in board.values())
+    show(*columns(["user", "sends", ">answered", "refused"], rows), "")
+    show(f"  The replicas spent {amount(spent)}, and the ledger booked {amount(booked)}.")
+    show(f"  Ceilings passed: {passed} of {len(board)}. A turn reserves its worst case before it runs.")
+    if spent != booked or passed:
+        raise Failure("the ledger does not match what the replicas did")
+
+
+def _refusal(outcomes: list[Outcome]) -> None:
+    replica, refusal = next(
+        (each.replica, each.refusal) for each in reversed(outcomes) if each.user == _EXAMPLE and each.refusal
+    )
+    response = refusal.response()
+    _heading(f"3. The last answer that {_EXAMPLE} got from replica {replica}")
+    show(styled(f"  HTTP/1.1 {response.status} {HTTPStatus(response.status).phrase}", "bold red"))
+    show(*(f"  {name}: {value}" for name, value in response.headers.items()), "")
+    show(*(f"  {line}" for line in json.dumps(response.body, indent=2).splitlines()))
+
+
+def _keys(session: Session) -> None:
+    _heading(f"4. The keys of {_EXAMPLE} and of the service")
+    homes = keys.user(session.namespace, _EXAMPLE), keys.service(session.namespace)
+    found = [key for home in homes for key in read_keys(session, home)]
+    show(*(Text.assemble("  ", line) if line else "" for line in keys_page(session, found)), "")
+    if session.in_memory:
+        show("This ledger ends with the demo. To try those commands, run it on a server:")
+        show(styled("  redislimits demo --redis redis://localhost:6379", "cyan"))
+    else:
+        show(f"Every key of this run starts with {session.namespace}: and expires by itself.")
+
+
+def run_demo(redis: str) -> None:
+    namespace = f"demo-{secrets.token_hex(4)}"
+    with build_limiter(redis, namespace) as limiter, Session(limiter) as session:
+        limiter.spending(_EXAMPLE)  # a server that is down should be the only news
+        workers = "threads" if session.in_memory else "processes"
+        show(
+            styled(
+                f"{REPLICAS} replicas ({workers}) race chat turns on one ledger, at {session.server()}.",
+                "bold",
+            )
+        )
+        show("The model is scripted, so no API key is needed. Its tokens are charged at list prices.")
+        _heading(f"1. The windows fill, over {ROUNDS} rounds")
+        with replicas(limiter if session.in_memory else None, redis, namespace) as pipes:
+            outcomes, board = _race(limiter, session.policy, pipes)
+        _heading("2. Each user meets a different limit")
+        _tally(limiter, outcomes, board)
+        _refusal(outcomes)
+        _keys(session)

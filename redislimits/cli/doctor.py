@@ -1,0 +1,120 @@
+"""Checks that a server can keep a ledger. It reads INFO, since hosted servers often withhold CONFIG."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import redis
+
+from redislimits.cli.output import Line, columns, styled
+from redislimits.cli.session import Session
+from redislimits.errors import RedisLimitsError
+
+State = Literal["ok", "warning", "failed"]
+Result = tuple[State, str]
+Info = dict[str, Any]
+
+_COLOURS = {"ok": "green", "warning": "yellow", "failed": "bold red"}
+_NEARLY_FULL = 0.9
+
+
+@dataclass(frozen=True)
+class Finding:
+    node: str | None
+    check: str
+    state: State
+    detail: str
+
+
+def _version(info: Info) -> Result:
+    if "valkey_version" in info:
+        return "ok", f"Valkey {info['valkey_version']}"
+    version = str(info["redis_version"])
+    if int(re.split(r"\D", version)[0]) < 7:
+        return "failed", f"Redis {version}: the ledger needs 7.0 or later"
+    return "ok", f"Redis {version}"
+
+
+def _role(info: Info) -> Result:
+    if info["role"] != "master":
+        return "failed", "this is a replica: name its primary"
+    return "ok", "primary"
+
+
+def _eviction(info: Info) -> Result:
+    if (policy := info["maxmemory_policy"]) != "noeviction":
+        return "failed", f"{policy} can drop part of a ledger silently: set maxmemory-policy noeviction"
+    return "ok", policy
+
+
+def _memory(info: Info) -> Result:
+    if not info["maxmemory"]:
+        return "ok", "no maxmemory"
+    share = info["used_memory"] / info["maxmemory"]
+    if share < _NEARLY_FULL:
+        return "ok", f"{share:.0%} of maxmemory"
+    return "warning" if share < 1 else "failed", f"{share:.0%} of maxmemory: a full server admits no turn"
+
+
+def _persistence(info: Info) -> Result:
+    if not info["aof_enabled"]:
+        return "warning", "no AOF, so a restart loses the spend since any snapshot: set appendonly yes"
+    if info["aof_last_write_status"] != "ok":
+        return "failed", "the last write to the AOF failed: check the disk"
+    return "ok", "AOF is on"
+
+
+_CHECKS: dict[str, Callable[[Info], Result]] = {
+    "version": _version,
+    "role": _role,
+    "eviction": _eviction,
+    "memory": _memory,
+    "persistence": _persistence,
+}
+
+
+def _scripting(session: Session, node: str | None) -> Result:
+    try:
+        session.ask("EVAL", "#!lua flags=no-writes\nreturn cmsgpack.pack(1)", 0, node=node)
+    except redis.ResponseError as error:
+        return "failed", f"scripts do not run: {error}"
+    return "ok", "Lua runs"
+
+
+def _examine(session: Session, node: str | None) -> Iterator[Finding]:
+    try:
+        info = session.ask("INFO", node=node)
+    except redis.ResponseError as error:
+        yield Finding(node, "settings", "warning", f"not checked, since INFO is refused: {error}")
+    else:
+        for name, check in _CHECKS.items():
+            try:
+                yield Finding(node, name, *check(info))
+            except KeyError as missing:
+                yield Finding(node, name, "warning", f"not checked, since INFO has no {missing}")
+    yield Finding(node, "scripting", *_scripting(session, node))
+
+
+def examine(session: Session) -> list[Finding]:
+    findings: list[Finding] = []
+    for node in session.nodes():
+        try:
+            findings += _examine(session, node)
+        except (redis.RedisError, redis.exceptions.RedisClusterException) as error:
+            findings.append(Finding(node, "connection", "failed", str(error)))
+    if session.policy.windows:
+        try:
+            session.settings(None)
+            findings.append(Finding(None, "ledger", "ok", f"namespace {session.namespace} can be read"))
+        except RedisLimitsError as error:
+            findings.append(Finding(None, "ledger", "failed", str(error)))
+    return findings
+
+
+def doctor_page(findings: list[Finding]) -> list[Line]:
+    rows: list[list[Line]] = [
+        [each.node or "", styled(each.state, _COLOURS[each.state]), each.check, each.detail]
+        for each in findings
+    ]
+    return [*columns([""] * 4, rows)]

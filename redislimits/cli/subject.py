@@ -1,0 +1,79 @@
+"""Whose windows a command means."""
+
+from dataclasses import dataclass, field
+from typing import Self
+
+from redislimits.cli.output import Failure
+from redislimits.policy.policy import Policy, Spec
+from redislimits.policy.validation import suggestion
+from redislimits.policy.who import identifier
+
+
+def user_name(user: str | None) -> str:
+    return "(anonymous)" if user is None else user
+
+
+@dataclass(frozen=True)
+class Subject:
+    """With neither a user nor `anonymous`, only shared windows are meant."""
+
+    user: str | None = None
+    anonymous: bool = False
+    chat: str | None = None
+    scopes: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def parse(
+        cls, policy: Policy, user: str | None, anonymous: bool, chat: str | None, pairs: list[str] | None
+    ) -> Self:
+        if anonymous and user is not None:
+            raise Failure("give a user or --anonymous, not both")
+        if chat is not None and user is None and not anonymous:
+            raise Failure("a chat belongs to a user: name the user too")
+        for name, value in (("user", user), ("chat", chat)):
+            if value is not None:
+                identifier(value, name)
+        scopes = {}
+        for pair in pairs or ():
+            scope, equals, scope_id = pair.partition("=")
+            if not equals:
+                raise Failure(f"--scope takes NAME=ID, such as org=acme, got {pair!r}")
+            if scope not in policy.custom_scopes:
+                raise Failure(
+                    f"no window has the custom scope {scope!r}, {suggestion(scope, policy.custom_scopes)}"
+                )
+            scopes[scope] = identifier(scope_id, scope)
+        return cls(user, anonymous, chat, scopes)
+
+    @property
+    def is_person(self) -> bool:
+        return self.anonymous or self.user is not None
+
+    @property
+    def reach(self) -> set[str]:
+        """The scopes whose windows apply."""
+        named = {"service": True, "user": self.is_person, "chat": self.chat is not None}
+        return {scope for scope in named if named[scope]} | set(self.scopes)
+
+    def within(self, window: Spec) -> "Subject":
+        """Only as much as tells one of this window's counters from another."""
+        if window.scope in ("user", "chat"):
+            return Subject(self.user, self.anonymous, self.chat if window.scope == "chat" else None)
+        return Subject(scopes={name: value for name, value in self.scopes.items() if name == window.scope})
+
+    def options(self) -> list[str]:
+        """As `reset` takes them."""
+        words = ["--anonymous"] if self.anonymous else [] if self.user is None else ["--user", self.user]
+        words += [] if self.chat is None else ["--chat", self.chat]
+        return words + [word for pair in self.scopes.items() for word in ("--scope", "=".join(pair))]
+
+    def __str__(self) -> str:
+        parts = [f"user {user_name(self.user)}"] if self.is_person else []
+        parts += [] if self.chat is None else [f"chat {self.chat}"]
+        return ", ".join(parts + [" ".join(pair) for pair in self.scopes.items()]) or "the service"
+
+
+def options_for(window: Spec) -> str:
+    """What must be given to pick one of a window's counters."""
+    built_in = {"user": "--user USER", "chat": "--user USER --chat CHAT", "service": "no user, chat or scope"}
+    return built_in.get(window.scope, f"--scope {window.scope}=ID")
