@@ -15,7 +15,11 @@ from redislimits.policy.who import identifier
 from redislimits.store import contract
 from redislimits.store.contract import OMITTED, Cost, StoreReading, Windows
 
-_TIMEOUT = 1.0
+
+def _seconds(timeout: object) -> float:
+    if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout <= 86_400:
+        raise ConfigError(f"timeout must be seconds, above zero and at most a day, got {timeout!r}")
+    return float(timeout)
 
 
 def _shape(kind: str, width: int) -> dict[str, Any]:
@@ -65,8 +69,8 @@ class _Store:
 class RedisStore(_Store):
     """`redis` is a URL, `"memory://"` or a redis-py client. An outage raises `LedgerUnavailable`."""
 
-    def __init__(self, redis: Any, namespace: str = "rl") -> None:
-        self._wire = SyncWire(redis, _TIMEOUT)
+    def __init__(self, redis: Any, namespace: str = "rl", *, timeout: float = 1.0) -> None:
+        self._wire = SyncWire(redis, _seconds(timeout))
         super().__init__(self._wire, namespace)
 
     def charge(
@@ -90,8 +94,8 @@ class RedisStore(_Store):
 class AsyncRedisStore(_Store):
     """`RedisStore`, awaited."""
 
-    def __init__(self, redis: Any, namespace: str = "rl") -> None:
-        self._wire = AsyncWire(redis, _TIMEOUT)
+    def __init__(self, redis: Any, namespace: str = "rl", *, timeout: float = 1.0) -> None:
+        self._wire = AsyncWire(redis, _seconds(timeout))
         super().__init__(self._wire, namespace)
 
     async def charge(

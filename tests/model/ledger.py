@@ -16,6 +16,7 @@ class Caller(NamedTuple):
     user: str | None
     chat: str | None
     org: str | None
+    old: bool = False  # served by a replica of the last release, as in a rolling deploy
 
 
 class Request(NamedTuple):
@@ -78,6 +79,9 @@ class Subject:
     newest: int = 0
     journal: list = field(default_factory=list)
 
+    def meters_of(self, turn):
+        return [(window, meter) for window, meter in self.meters.items() if window in turn.places]
+
     def live(self):
         return [hold for hold in self.holds.values() if not hold.lapsed]
 
@@ -112,11 +116,11 @@ class Ledger:
         return self.subjects.get(owner)
 
     def subjects_of(self, caller):
-        scopes = dict.fromkeys(["user", *(window.scope for window in self.setup.windows)])
+        scopes = dict.fromkeys(["user", *(window.scope for window in self.setup.windows_on(caller.old))])
         return [subject for scope in scopes if (subject := self.subject(scope, caller))]
 
     def windows_of(self, caller):
-        pairs = ((window, self.subject(window.scope, caller)) for window in self.setup.windows)
+        pairs = ((window, self.subject(window.scope, caller)) for window in self.setup.windows_on(caller.old))
         return [(window, subject, subject.meters[window]) for window, subject in pairs if subject]
 
     def function_value(self, window, unit, user):
@@ -139,7 +143,7 @@ class Ledger:
         if any(spend):
             subject.newest = max(subject.newest, at)
         charge = Charge(subject.newest, spend.usd, spend.tokens, 0, spend.unknown)
-        for window, meter in subject.meters.items():
+        for window, meter in subject.meters_of(turn):
             meter.book(charge, turn.places[window], turn.ceilings[window], at)
         subject.journal.append((at, turn.id, turn.caller.chat, spend.usd, spend.tokens))
         return charge
@@ -252,7 +256,7 @@ class Ledger:
             )
             if turn.message.messages:
                 subject.newest = self.now
-                for window, meter in subject.meters.items():
+                for window, meter in subject.meters_of(turn):
                     meter.book(turn.message, turn.places[window], turn.ceilings[window], self.now)
         return turn
 
@@ -286,7 +290,7 @@ class Ledger:
                     subject.journal.append((self.now, turn.id, turn.caller.chat, -charge.usd, -charge.tokens))
 
     def _return_message(self, subject, turn):
-        for window, meter in subject.meters.items():
+        for window, meter in subject.meters_of(turn):
             place = turn.places[window] or meter
             place.charges = [charge for charge in place.charges if charge is not turn.message]
 

@@ -5,6 +5,7 @@ meets lapsed leases and ended periods. Draws never depend on the state, so that 
 cannot change what a seed generates.
 """
 
+import itertools
 import uuid
 from collections import Counter, defaultdict
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from tests.model.windows import DEBT_UNITS, NEVER
 ANNA = Caller("anna", "c1", "acme")
 CALLERS = [ANNA, Caller("anna", "c2", "acme"), Caller("anna", None, "umbrella")]
 CALLERS += [Caller("ben", "c1", "acme"), Caller(None, "c1", None)]
+ON_OLD_REPLICAS = [ANNA._replace(old=True)] * 3 + [Caller("ben", "c1", "acme", old=True)]
 BYTES_PER_TOKEN = 4
 OLDEST_TURN = 60 * DAY  # then its replica is taken for dead
 
@@ -34,7 +36,7 @@ MOVES += [("lease", nth, off) for nth in (0, 1) for off in (0, 0, -1, 1)]
 MOVES += [(kind, 0, off) for kind in ("lapse", "receipt") for off in (0, -1)]
 
 moves = st.sampled_from(MOVES)
-callers = st.sampled_from([ANNA] * 10 + CALLERS)
+callers = st.sampled_from([ANNA] * 12 + CALLERS + ON_OLD_REPLICAS)
 picks = st.sampled_from(range(12))
 amounts = st.sampled_from([1, 0, 2, 3, 4, 5, 5, 7, 9, 10, 11, 15, 20, 25, 45])
 reservations = st.sampled_from([0, 0, 0, 0, 0, 1, 2, 3, 5, 10, 11])
@@ -62,13 +64,15 @@ class LimiterMachine(RuleBasedStateMachine):
     @initialize(setup=setups())
     def start(self, setup):
         self.setup, self.model, self.running = setup, Ledger(setup, self.tally), []
+        self.steps = itertools.count()
         names = [f"m{uuid.uuid4().hex[:10]}" for _ in range(2)]
         self.keys, self.copied_keys = (Keyspace(self.servers, name) for name in names)
         clocks = (lambda: self.model.now / 1000), (lambda: self.future / 1000)
-        self.limiters = self.limiter, self.copy = [
-            build_limiter(setup, self.model, self.servers[0].url, name, clock)
+        self.replicas, self.copies = (
+            [build_limiter(setup, self.model, self.servers[0].url, name, clock, old) for old in (False, True)]
             for name, clock in zip(names, clocks, strict=True)
-        ]
+        )
+        self.limiters = self.replicas + self.copies
 
     def teardown(self):
         for limiter in self.limiters:
@@ -78,12 +82,12 @@ class LimiterMachine(RuleBasedStateMachine):
             self.copied_keys.clear()
 
     def ids(self, caller):
-        has_orgs = any(window.scope == "org" for window in self.setup.windows)
+        has_orgs = any(window.scope == "org" for window in self.setup.windows_on(caller.old))
         return {"user": caller.user, "chat": caller.chat, "scopes": {"org": caller.org} if has_orgs else None}
 
     def step(self, move):
         self.tally["steps"] += 1
-        kind, amount, offset = move
+        kind, amount, offset = STAY if next(self.steps) % self.setup.pace else move
         before = self.model.now
         if kind == "by":
             self.model.now += amount
@@ -103,24 +107,28 @@ class LimiterMachine(RuleBasedStateMachine):
         )
 
     def read(self, caller):
+        self.tally["read: on a replica with fewer windows"] += (
+            self.setup.windows_on(caller.old) != self.setup.windows
+        )
         self.model.touch(self.model.subjects_of(caller))
-        check_spending(self.model, caller, self.limiter.spending(**self.ids(caller)))
+        check_spending(self.model, caller, self.replicas[caller.old].spending(**self.ids(caller)))
         for window in self.setup.windows:
             if window.unit == "day":
                 start, end = bounds(window, self.model.now)
                 self.tally["read: a day that is not 24 hours long"] += end - start != DAY
 
-    def use(self, use):
+    def use(self, caller, use):
         """The arguments of `record` or `charge`, and what they should cost."""
         how, amount = use
+        priced = self.setup.is_priced_on(caller.old)
         if how == "flat":
             return {"usd": dollars(amount)}, Spend(amount)
         if how == "both":
             return {"usage": Usage(2), "usd": dollars(amount), "kind": "tool"}, Spend(amount, 2)
         if how == "unpriced":
-            unknown = self.setup.priced and amount > 0  # a reported zero is zero
+            unknown = priced and amount > 0  # a reported zero is zero
             return {"usage": Usage(amount), "model": "nobody-prices-this"}, Spend(0, amount, unknown)
-        return {"usage": Usage(amount), "model": "m"}, Spend(amount * self.setup.priced, amount)
+        return {"usage": Usage(amount), "model": "m"}, Spend(amount * priced, amount)
 
     def ask(self, limiter, caller, request, **more):
         try:
@@ -139,7 +147,9 @@ class LimiterMachine(RuleBasedStateMachine):
         if self.clustered:
             prompt = 0  # there, a prompt sets off a checkpoint in the background at once
         expected = self.model.decide(caller, request)
-        real = self.ask(self.limiter, caller, request, model=model, prompt="x" * BYTES_PER_TOKEN * prompt)
+        real = self.ask(
+            self.replicas[caller.old], caller, request, model=model, prompt="x" * BYTES_PER_TOKEN * prompt
+        )
         assert isinstance(real, LimitExceeded) == bool(expected), f"got {real!r}, expected {expected}"
         self.tally[f"refused: {expected.reason}" if expected else "admitted"] += 1
         if expected:
@@ -152,7 +162,7 @@ class LimiterMachine(RuleBasedStateMachine):
             "usd" in window.ceilings and meter.spent("unknown", self.model.now)
             for window, _, meter in self.model.windows_of(caller)
         )
-        priced = self.setup.priced
+        priced = self.setup.is_priced_on(caller.old)
         estimate = Spend(prompt * bool(priced and model), prompt, priced and not model) if prompt else None
         turn = self.model.admit(real.id, caller, request, estimate)
         self.running.append(Running(real, turn, self.model.now, estimate))
@@ -166,7 +176,9 @@ class LimiterMachine(RuleBasedStateMachine):
             return
         self.keys.copy_to(self.copied_keys)
         self.future = refusal.until - 1
-        assert isinstance(self.ask(self.copy, caller, request), LimitExceeded), "admitted 1 ms early"
+        assert isinstance(self.ask(self.copies[caller.old], caller, request), LimitExceeded), (
+            "admitted 1 ms early"
+        )
         self.tally["wait: refused 1 ms before its end"] += 1
 
         holds = [hold for subject in self.model.subjects_of(caller) for hold in subject.holds.values()]
@@ -177,7 +189,7 @@ class LimiterMachine(RuleBasedStateMachine):
             if window.kind == "first_use" and any(meter.current(now).unpaid(unit) for unit in DEBT_UNITS):
                 return
         self.future = refusal.until
-        turn = self.ask(self.copy, caller, request)
+        turn = self.ask(self.copies[caller.old], caller, request)
         assert not isinstance(turn, LimitExceeded), f"still refused when the wait ended: {turn!r}"
         turn.cancel()
         self.tally["wait: admitted at its end"] += 1
@@ -187,8 +199,12 @@ class LimiterMachine(RuleBasedStateMachine):
             return self.try_to_begin(ANNA, Request(check=False), prompt=nth)
         return self.running[nth % len(self.running)]
 
+    def pick_window(self, caller, nth):
+        windows = self.setup.windows_on(caller.old)
+        return windows[nth % len(windows)]
+
     def record(self, running, use):
-        keywords, spend = self.use(use)
+        keywords, spend = self.use(running.turn.caller, use)
         running.real.record(**keywords)
         running.recorded = spend.plus(running.recorded or Spend())
 
@@ -201,7 +217,7 @@ class LimiterMachine(RuleBasedStateMachine):
         elif how == "settle" and not spend:
             usd = max(turn.request.usd, estimate.usd if estimate else 0)
             tokens = max(turn.request.tokens, estimate.tokens if estimate else 0)
-            spend = Spend(usd, tokens, self.setup.priced and not usd)
+            spend = Spend(usd, tokens, self.setup.is_priced_on(turn.caller.old) and not usd)
         spending = running.real.cancel() if how == "cancel" else running.real.settle()
         self.model.settle(turn, spend, cancel=how == "cancel")
         self.tally[f"turn ended: {how}"] += 1
@@ -259,9 +275,10 @@ class LimiterMachine(RuleBasedStateMachine):
     def charge(self, move, caller, use, charge_id):
         self.step(move)
         if charge_id and self.clustered:
-            charge_id += f"-{caller.org}"  # each slot keeps its own receipts, so a repeat must name the same
-        keywords, spend = self.use(use)
-        spending = self.limiter.charge(**keywords, **self.ids(caller), id=charge_id)
+            # Each slot keeps its own receipts, so a repeat must go to the same ones.
+            charge_id += f"-{caller.org}-{caller.old}"
+        keywords, spend = self.use(caller, use)
+        spending = self.replicas[caller.old].charge(**keywords, **self.ids(caller), id=charge_id)
         self.model.charge(caller, spend, charge_id)
         check_spending(self.model, caller, spending)
         self.read(caller)
@@ -269,9 +286,9 @@ class LimiterMachine(RuleBasedStateMachine):
     @rule(move=moves, caller=callers, nth=picks, really=st.booleans())
     def reset(self, move, caller, nth, really):
         self.step(move)
-        window = self.setup.windows[nth % len(self.setup.windows)]
+        window = self.pick_window(caller, nth)
         if really and self.model.subject(window.scope, caller):
-            self.limiter.reset_window(window.id, **self.ids(caller))
+            self.replicas[caller.old].reset_window(window.id, **self.ids(caller))
             self.model.reset(window, caller)
             self.tally["reset"] += 1
         self.read(caller)
@@ -279,12 +296,12 @@ class LimiterMachine(RuleBasedStateMachine):
     @rule(move=moves, caller=callers, nth=picks, which=picks, ceiling=ceilings, back=sometimes(3))
     def change_a_ceiling(self, move, caller, nth, which, ceiling, back):
         self.step(move)
-        window = self.setup.windows[nth % len(self.setup.windows)]
+        window = self.pick_window(caller, nth)
         unit = list(window.ceilings)[which % len(window.ceilings)]
         key = window.id, unit, caller.user
         if window.scope in ("user", "chat") and (which >= 6 or not window.by_function):
             limit = "default" if back else public(unit, ceiling)
-            self.limiter.set_user_settings(caller.user, limits={window.id: {unit: limit}})
+            self.replicas[caller.old].set_user_settings(caller.user, limits={window.id: {unit: limit}})
             self.model.personal[key] = ceiling
             if back:
                 del self.model.personal[key]
@@ -297,7 +314,7 @@ class LimiterMachine(RuleBasedStateMachine):
     @rule(move=moves, caller=callers, blocked=sometimes(6), exempt=sometimes(6))
     def block_or_exempt(self, move, caller, blocked, exempt):
         self.step(move)
-        assert self.limiter.set_user_settings(caller.user, blocked=blocked).blocked == blocked
+        assert self.replicas[caller.old].set_user_settings(caller.user, blocked=blocked).blocked == blocked
         for group, member in (self.model.blocked, blocked), (self.model.exempt, exempt):
             (group.add if member else group.discard)(caller.user)
         self.read(caller)
@@ -312,7 +329,7 @@ class LimiterMachine(RuleBasedStateMachine):
             self.read(caller)
         for user in dict.fromkeys(caller.user for caller in CALLERS):
             journal = defaultdict(Counter)
-            for entry in self.limiter.history(user, limit=None):
+            for entry in self.replicas[0].history(user, limit=None):
                 journal[instant(entry.at), entry.chat].update(usd=entry.usd * 1_000_000, tokens=entry.tokens)
             expected = self.model.journal(user)
             for key in journal.keys() | expected.keys():

@@ -15,8 +15,16 @@ from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis.stateful import run_state_machine_as_test
 
 
+def _report(tally, seconds):
+    print(
+        f"\n{tally['steps']:,} steps in {seconds:.0f} s; Python has used {time.process_time():.0f} s of CPU"
+    )
+    for case, times in sorted(tally.items()):
+        print(f"{times:>9,}  {case}")
+
+
 def run(build, usual_steps, capsys):
-    """`build(tally)` makes a machine, which counts its own "steps". Returns the tally."""
+    """`build(tally)` makes a machine, which counts its own "steps"."""
     asked = os.environ.get("MODEL_STEPS")
     options = settings(
         max_examples=2,  # the simplest and a fresh one: later ones would be near copies of it
@@ -29,11 +37,10 @@ def run(build, usual_steps, capsys):
     )
     tally, started = Counter(), time.monotonic()
     seeds = itertools.count(int(os.environ.get("MODEL_SEED", 0)) * 1_000_000)
-    while tally["steps"] < int(asked or usual_steps):
-        run_state_machine_as_test(seed(next(seeds))(lambda: build(tally)), settings=options)
-    if asked:
-        with capsys.disabled():
-            print(f"\n{tally['steps']:,} steps in {time.monotonic() - started:.0f} s")
-            for case, times in sorted(tally.items()):
-                print(f"{times:>9,}  {case}")
-    return tally
+    try:
+        while tally["steps"] < int(asked or usual_steps):
+            run_state_machine_as_test(seed(next(seeds))(lambda: build(tally)), settings=options)
+    finally:
+        if asked:
+            with capsys.disabled():
+                _report(tally, time.monotonic() - started)

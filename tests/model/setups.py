@@ -11,13 +11,14 @@ from tests.model.calendars import DAY, HOUR, instant
 from tests.model.readings import dollars, public
 from tests.model.windows import Window
 
-# Each start is a day or two before that zone's clocks change, or before an awkward month's end.
+# Each start is shortly before that zone's clocks change, or before an awkward month's end.
 STARTS = [
-    ("Europe/Berlin", "2026-10-23T20:00:00Z"),
-    ("Europe/Berlin", "2027-03-27T09:30:00Z"),
-    ("America/Santiago", "2026-09-04T23:00:00Z"),  # midnight is skipped
-    ("America/Havana", "2026-10-30T22:00:00Z"),  # midnight comes twice, on the first of the month
-    ("Australia/Lord_Howe", "2026-10-02T10:00:00.001Z"),  # by half an hour
+    ("Europe/Berlin", "2026-10-24T20:00:00Z"),
+    ("Europe/Berlin", "2026-10-22T09:00:00Z"),
+    ("Europe/Berlin", "2027-03-27T21:30:00Z"),
+    ("America/Santiago", "2026-09-05T23:00:00Z"),  # midnight is skipped
+    ("America/Havana", "2026-10-31T22:00:00Z"),  # midnight comes twice, on the first of the month
+    ("Australia/Lord_Howe", "2026-10-03T10:00:00.001Z"),  # by half an hour
     ("Asia/Kathmandu", "2028-02-27T18:14:59.999Z"),
 ]
 KINDS = ["first_use", "calendar", "rolling", "first_use", "calendar", "rolling", "total"]
@@ -45,10 +46,13 @@ class Setup:
     dedupe: int
     min_remaining: int
     max_concurrent: int | None
+    pace: int  # the clock may move on every nth step: a slow one lets windows fill
 
-    @property
-    def priced(self):
-        return self.min_remaining > 0 or any("usd" in window.ceilings for window in self.windows)
+    def windows_on(self, old):
+        return [window for window in self.windows if not (old and window.is_new)]
+
+    def is_priced_on(self, old):
+        return self.min_remaining > 0 or any("usd" in window.ceilings for window in self.windows_on(old))
 
 
 def sometimes(one_in):
@@ -73,6 +77,7 @@ def _windows(draw, name, zone):
         carry=kind in ("first_use", "calendar") and not draw(sometimes(4)),
         enforce=not draw(sometimes(10)),
         by_function=draw(st.booleans()),
+        is_new=kind != "rolling" and name != "w0" and draw(st.booleans()),
         **shape,
     )
 
@@ -87,7 +92,8 @@ def setups(draw):
         lease=draw(st.sampled_from(LEASES)),
         dedupe=draw(st.sampled_from([HOUR, 2 * DAY])),
         min_remaining=draw(st.sampled_from([0, 0, 0, 3])),
-        max_concurrent=draw(st.sampled_from([None, None, 2, 3])),
+        max_concurrent=draw(st.sampled_from([None, None, 1, 2, 3])),
+        pace=draw(st.sampled_from([1, 1, 3, 6])),
     )
 
 
@@ -110,11 +116,11 @@ def _declared(window, setup, ledger):
     )
 
 
-def build_limiter(setup, ledger, url, namespace, clock):
+def build_limiter(setup, ledger, url, namespace, clock, old):
     """Its ceiling functions and `exempt` look at the model's tables, as an application's look at its own."""
     return Limiter(
         url,
-        [_declared(window, setup, ledger) for window in setup.windows],
+        [_declared(window, setup, ledger) for window in setup.windows_on(old)],
         turn=TurnRules(
             min_remaining_usd=dollars(setup.min_remaining),
             max_concurrent=setup.max_concurrent,

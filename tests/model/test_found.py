@@ -148,3 +148,11 @@ def test_a_refusal_by_another_slot_opens_no_window_while_an_older_turn_runs(clus
         limiter.begin("anna")
     assert limiter.spending("anna")["10m"].start is None
     older.cancel()
+
+
+def test_a_wider_rolling_window_does_not_count_all_that_was_ever_spent(make, clock):
+    old, new = make(Rolling("1h", tokens=99)), make(Rolling("1h", tokens=99), Rolling("7d", tokens=99))
+    for _ in range(60):
+        clock.advance("12h")
+        old.charge(Usage(1), user="anna")
+    assert 1 <= new.spending("anna")["7d"].spent_tokens <= 14

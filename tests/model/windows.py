@@ -23,6 +23,7 @@ class Window:
     carry: bool = False
     enforce: bool = True
     by_function: bool = False
+    is_new: bool = False  # so that a replica of the last release does not have it
 
 
 @dataclass(eq=False)
