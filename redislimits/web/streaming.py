@@ -50,9 +50,9 @@ class _Client:
 class TurnResponse(StreamingResponse):
     """Streams `content` inside `turn`: admitted before the first byte, settled before the last.
 
-    `turn` comes from either limiter's `turn()` or `begin()`. It is settled however the response ends, and
-    `content` is closed. The headers wait for the first chunk, so that a refusal, or an error raised until
-    then, reaches the application's exception handlers.
+    `turn` comes from either limiter's `turn()` or `begin()`. It is settled however the response ends, once
+    `content` has cleaned up. The headers wait for the first chunk, so that a refusal, or an error raised
+    until then, reaches the application's exception handlers.
     """
 
     def __init__(

@@ -13,8 +13,8 @@ from examples.chat import scripted
 from examples.chat.app import create_app
 from redislimits import AsyncLimiter, FirstUse, Limiter, Price
 from tests.servers import wait_until
-from tests.web.provider import TEXT, WORDS
-from tests.web.serving import Process, serve
+from tests.web.provider import INPUT, OUTPUT, TEXT, WORDS
+from tests.web.serving import Process, http, serve
 
 CEILING = Decimal("0.4321")
 # Each of the mock's answers then costs $0.1932, which is 44.7% of the ceiling.
@@ -131,6 +131,17 @@ def test_a_providers_error_costs_nothing_and_is_not_passed_on(chat, provider, le
     expect(chat.input).to_have_value(answer.prompt)
     assert ledger.history(chat.user) == []
     assert_no_dollars(sent)
+
+
+def test_the_environment_chooses_the_endpoint_and_the_ledger(own_server, provider):
+    settings = {"OPENAI_BASE_URL": f"{provider.url}/v1", "OPENAI_MODEL": "m", "REDIS_URL": own_server.url}
+    user = uuid4()
+    with Process("examples.chat --port {port} --price 1 2", **settings) as example:
+        assert http.get(f"{example.wait().url}/model").json() == {"name": "m", "scripted": False}
+        messages, cookie = provider.answer().messages, {"Cookie": f"visitor={user}"}
+        assert http.post(f"{example.url}/chat", json=messages, headers=cookie).text == TEXT
+    with Limiter(own_server.url, [FirstUse("2m", usd=1)], namespace="example-chat") as ledger:
+        assert ledger.spending(user)["2m"].spent_usd * 10**6 == INPUT + 2 * OUTPUT
 
 
 def test_the_documented_command_starts_a_scripted_chat(page):

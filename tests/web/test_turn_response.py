@@ -280,6 +280,27 @@ def test_a_body_may_await_and_record_as_it_cleans_up(chat):
     assert chat.charges() == [(11, False)]
 
 
+def test_a_body_left_at_a_yield_is_closed_before_the_turn_settles(chat):
+    def sync_body(turn, model):
+        try:
+            yield from model
+        finally:
+            turn.record(Usage(5, 6))
+
+    async def async_body(turn, model):
+        try:
+            for chunk in model:
+                yield chunk
+        finally:
+            turn.record(Usage(5, 6))
+
+    body = sync_body if chat.face == "sync" else async_body
+    connection = chat.connect(Model(*[WORD] * 50), reply=body, begin=True)
+    connection.leave()
+    chat.finish_without_client(connection.start())
+    assert chat.charges() == [(11, False)]
+
+
 def test_an_error_before_the_first_chunk_reaches_the_handlers(chat):
     connection = chat.connect(chat.model(HTTPException(502, "no model"))).start().finish()
     assert (connection.status, connection.text) == (502, "no model")
