@@ -8,15 +8,14 @@ local books = require("lib.books")
 local decode = require("lib.msgpack")
 local holds = require("lib.holds")
 local server = require("lib.server")
-local thresholds = require("lib.thresholds")
 
 local plan, request = decode(ARGV[1]), decode(ARGV[2])
 local now, id = server.now(request), request.id
 
-if not books.open(KEYS, plan, id, now) then
+if not books.open(KEYS, plan, request, now) then
   return { "stale", now }
 end
-local swept = books.sweep(plan, id, now)
+books.sweep(plan, id, now)
 
 for _, subject in ipairs(plan.subjects) do
   local hold = subject.holds.own
@@ -25,9 +24,7 @@ for _, subject in ipairs(plan.subjects) do
     local billed = hold.billed or { usd = 0, tokens = 0 }
     hold.usd, hold.tokens = math.max(0, request.usd - billed.usd), math.max(0, request.tokens - billed.tokens)
     hold.spend, hold.serial, hold.lapsed = request.spend, request.serial, nil
-    books.hold(plan, subject, id, hold, now)
+    holds.lease(plan, subject, id, hold, now)
   end
 end
-local events = swept and thresholds.cross(plan, id .. "#" .. request.serial, now) or {}
-books.close(plan, now)
-return { "ok", now, events }
+return { "ok", now, books.close(plan, now, plan.due and id .. "#" .. request.serial) }

@@ -10,6 +10,7 @@ local decode = require("lib.msgpack")
 local log = require("lib.log")
 local period = require("lib.period")
 local receipts = require("lib.receipts")
+local retention = require("lib.retention")
 local server = require("lib.server")
 
 local plan, request = decode(ARGV[1]), decode(ARGV[2])
@@ -24,13 +25,16 @@ end
 -- Slots up to log:floor are dropped. They are deleted a few at a time, so reads skip them.
 if plan.width then
   local notes = counters.edit(hash, "log")
-  if log.is_empty(slots) then
+  if not slots.head.member then
     notes.floor = nil
   elseif notes.floor and at <= notes.floor then
-    log.rebase(slots, log.upto(slots, notes.floor), at - 1)
+    require("lib.backdating").rebase(slots, log.upto(slots, notes.floor), at - 1)
     notes.floor = at - 1
   end
   log.add(slots, at, request.amounts)
+  if at < slots.head.at then
+    require("lib.backdating").adjust(slots, at + 1, request.amounts)
+  end
   local dropped = log.upto(slots, at - plan.width)
   if dropped.member then
     notes.floor = math.max(notes.floor or dropped.at, dropped.at)
@@ -38,9 +42,9 @@ if plan.width then
   if notes.floor then
     log.trim(slots, notes.floor)
   end
-  notes.cursor = log.thin(slots, notes.cursor) or notes.cursor
+  notes.cursor = log.bound(slots, notes.cursor) or notes.cursor
   server.keep(KEYS[3], plan.width + slots.head.at - at, true)
-elseif hash.groups.log then
+elseif slots.head.member then
   redis.call("UNLINK", KEYS[3])
   counters.replace(hash, "log", nil)
 end
@@ -57,6 +61,6 @@ for name in pairs(hash.groups) do
   end
 end
 
-counters.save_for(hash, now, plan.span + math.max(0, slots.head.at - at), false)
+retention.save(hash, now, now + plan.span + math.max(0, slots.head.at - at), false)
 receipts.add(KEYS[1], request, now, plan.dedupe)
 return { "ok", now }

@@ -23,8 +23,8 @@ for index, window in ipairs(plan.windows) do
     local leaves = to.at > from.at and log.after(slots, cutoff).at + window.width
     rows[index] = { to.usd - from.usd, to.tokens - from.tokens, to.unknown - from.unknown, leaves }
   else
-    local spent = period.spent({ hash = hash }, window, at)
-    rows[index] = { spent.usd, spent.tokens, spent.unknown, spent.ends or false }
+    local usd, tokens, _, unknown, state = period.spent({ hash = hash }, window, at)
+    rows[index] = { usd, tokens, unknown, state.ends or false }
   end
 end
 return { "ok", false, rows }

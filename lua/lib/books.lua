@@ -2,21 +2,18 @@
 --
 -- KEYS: the first subject's receipts; then for each subject its hash, holds, leases, log and
 --   returned set; then, if the first subject is the user (plan.home), its journal and settings.
--- plan: { subjects = { { windows, span, width?, lasting?, personal? } }, home?, exempt?, dedupe,
---   lease, journal_for?, journal_max?, min_remaining?, max_concurrent?, thresholds? }
+-- plan: { subjects = { { windows, span, width?, lasting?, limits_messages?, personal? } }, home?,
+--   carries?, exempt?, dedupe, lease, journal_for?, journal_max?, min_remaining?, max_concurrent?,
+--   thresholds? }
 -- window: { name, kind, width?, bounds?, carry?, shadow?, usd?, tokens?, messages? }, where a
 --   ceiling of `false` is declared but absent for this person.
 local counters = require("lib.counters")
 local holds = require("lib.holds")
 local journal = require("lib.journal")
-local period = require("lib.period")
-local rolling = require("lib.rolling")
+local log = require("lib.log")
 local server = require("lib.server")
-local spend = require("lib.spend")
 
 local books = {}
-
-local LONGEST_HOLD = 90 * 86400000
 
 -- The client knows the time zone and Redis the time, so the client sends several periods' bounds.
 local function find_period(window, now)
@@ -40,23 +37,25 @@ local function apply_personal_limits(subject, settings)
   end
 end
 
--- Returns false if the calendar bounds do not cover `now`.
-function books.open(keys, plan, id, now, writes_journal)
+-- Returns false if the calendar bounds do not cover `now`. Sets plan.due if any lease has lapsed.
+function books.open(keys, plan, request, now, writes_journal)
   local settings = plan.home and counters.load(keys[#keys])
-  plan.blocked = settings and settings.root.blocked or 0
+  plan.blocked = settings and settings.groups[""].blocked or 0
   for index, subject in ipairs(plan.subjects) do
     local first = index * 5 - 3
     subject.hash = counters.load(keys[first])
-    subject.holds = holds.load(keys[first + 1], keys[first + 2], id, now)
-    subject.turns_are_open = subject.holds.records > 0
-    local sweeps = subject.holds.due[1]
-    if subject.width or sweeps then
-      rolling.load(subject, keys[first + 3], keys[first + 4])
+    subject.holds, subject.due = holds.load(keys[first + 1], keys[first + 2], request.id, now)
+    subject.turns_are_open, plan.due = subject.holds.records > 0, plan.due or subject.due
+    if subject.width or subject.due or subject.holds.own then
+      subject.log, subject.returned_key = log.load(keys[first + 3]), keys[first + 4]
+      if request.cancel or (subject.hash.groups.log or {}).returned then
+        server.read("ZSCORE", subject.returned_key, "0")
+      end
     end
-    if index == 1 and settings and (writes_journal or sweeps) then
+    if index == 1 and plan.home and (writes_journal or subject.due) then
       subject.journal = journal.load(keys[#keys - 1], plan)
     end
-    if subject.personal and settings and settings.root.format and not plan.exempt then
+    if subject.personal and settings and settings.groups[""].format and not plan.exempt then
       apply_personal_limits(subject, settings)
     end
     for _, window in ipairs(subject.windows) do
@@ -68,47 +67,26 @@ function books.open(keys, plan, id, now, writes_journal)
   return true
 end
 
--- Returns whether any lease had lapsed.
 function books.sweep(plan, own_id, now)
-  local swept = false
   for _, subject in ipairs(plan.subjects) do
-    if subject.holds.due[1] then
-      spend.sweep(subject, own_id, now)
-      swept = true
+    if subject.due then
+      require("lib.lapses").sweep(subject, own_id, now)
     end
   end
-  return swept
 end
 
--- Stores a live hold. It must last as long as anything could show its spend.
-function books.hold(plan, subject, id, hold, now)
-  local lasting = hold.spend and (subject.lasting or not plan.journal_for)
-  local span = plan.lease + math.max(subject.span, plan.journal_for or 0, LONGEST_HOLD)
-  holds.put(subject.holds, id, hold, now + plan.lease, not lasting and span or nil)
-end
-
--- Drops ended periods that nothing refers to, such as those of a window that was removed.
-local function tidy(subject, now)
-  local lasting = false
-  for name, group in pairs(subject.hash.groups) do
-    if period.is_lasting(group) then
-      lasting = true
-    elseif group.ends and group.ends + server.SLACK < now and not subject.turns_are_open then
-      counters.replace(subject.hash, name, nil)
-    end
-  end
-  return lasting
-end
-
--- With `extend`, the hash is written and kept even if no counter changed.
-function books.close(plan, now, extend)
+-- Saves every subject. With `extend`, its hash is kept on even if no counter changed.
+-- If there is an `owner`, returns the threshold events that it must deliver.
+function books.close(plan, now, owner, extend)
+  local events = owner and plan.thresholds and require("lib.thresholds").cross(plan, owner, now)
   for _, subject in ipairs(plan.subjects) do
-    holds.save(subject.holds)
-    if extend or subject.hash.before then
-      local lasting = tidy(subject, now)
-      counters.save_for(subject.hash, now, math.max(subject.span, rolling.width(subject)), lasting)
+    if extend or subject.hash.before or subject.hash.groups[""].pinned then
+      local retention, notes = require("lib.retention"), subject.hash.groups.log or {}
+      local needed = now + math.max(subject.span, notes.width or 0)
+      retention.save(subject.hash, now, needed, retention.tidy(subject, now))
     end
   end
+  return events or false
 end
 
 return books

@@ -17,15 +17,15 @@ function receipts.status(key, request, now)
 end
 
 function receipts.add(key, request, now, span)
-  local oldest = call("ZRANGE", key, "0", "0", "WITHSCORES")[2]
-  local expires = math.max(now + span, request.deadline)
+  local expires = now + span > request.deadline and now + span or request.deadline
   call("ZADD", key, text(expires), request.receipt or request.id)
-  server.keep(key, expires - now, not oldest)
-  if oldest and oldest + 0 <= now then
-    local old = call("ZCOUNT", key, "-inf", text(now))
-    if old > 0 then
-      call("ZREMRANGEBYRANK", key, "0", text(math.min(old, PRUNE) - 1))
-    end
+  local life = text(expires - now + server.SLACK)
+  if call("PEXPIRE", key, life, "GT") == 0 then
+    call("PEXPIRE", key, life, "NX")
+  end
+  local old = call("ZCOUNT", key, "-inf", text(now))
+  if old > 0 then
+    call("ZREMRANGEBYRANK", key, "0", text(math.min(old, PRUNE) - 1))
   end
 end
 

@@ -15,10 +15,11 @@ end
 
 local function spent_in(subject, window, now)
   if window.kind == "rolling" then
-    return window.spent or rolling.spent(subject, window, now)
+    return { rolling.spent(subject, window, now) }, now - window.width, false
   end
   -- The stored period, which a late turn may have just filled, even if it has ended.
-  return period.totals(subject.hash.groups[window.name] or {}, window)
+  local usd, tokens, messages, _, state = period.spent(subject, window)
+  return { usd, tokens, messages }, state.starts or false, state.ends or false
 end
 
 local function claim(subject, window, field, owner, now)
@@ -34,17 +35,16 @@ end
 -- The events that `owner` must deliver: { window, unit, threshold, used, limit, starts, ends }.
 function thresholds.cross(plan, owner, now)
   local events, position = {}, 0
-  for _, subject in ipairs(plan.thresholds and plan.subjects or events) do
+  for _, subject in ipairs(plan.subjects) do
     for _, window in ipairs(subject.windows) do
-      local spent = spent_in(subject, window, now)
+      local spent, starts, ends = spent_in(subject, window, now)
       for unit_index, unit in ipairs(UNITS) do
-        local limit = window[unit]
-        for index, share in ipairs(plan.thresholds) do
-          if limit and limit > 0 and spent[unit] / limit >= share + 0
-            and claim(subject, window, "fired_" .. unit .. "_" .. share, owner, now) then
-            events[#events + 1] = {
-              position, unit_index, index - 1, spent[unit], limit, spent.starts or false, spent.ends or false,
-            }
+        local limit, used = window[unit], spent[unit_index]
+        for index = 1, limit and limit > 0 and #plan.thresholds or 0 do
+          local share = plan.thresholds[index]
+          local field = "fired_" .. unit .. "_" .. share
+          if used / limit >= share + 0 and claim(subject, window, field, owner, now) then
+            events[#events + 1] = { position, unit_index, index - 1, used, limit, starts, ends }
           end
         end
       end

@@ -7,8 +7,7 @@ from redislimits.policy.durations import MILLISECOND, short_form
 from redislimits.policy.policy import Spec
 
 # What follows a subject's hash in a script's KEYS; see lua/lib/books.lua.
-LOG = ":log"
-SIBLINGS = (":holds", ":leases", LOG, ":returned")
+SIBLINGS = HOLDS, LEASES, LOG, RETURNED = ":holds", ":leases", ":log", ":returned"
 RECEIPTS, JOURNAL, SETTINGS = ":receipts", ":journal", ":settings"
 
 # Letters of any alphabet stay readable. Separators, globs, quotes and control characters do not.

@@ -21,6 +21,7 @@ Reply = list[Any]  # status, time, and then what the script's header says
 _CLUSTER_SIGNS = (errors.AskError, errors.MovedError, errors.ClusterCrossSlotError)
 _WORTH_RETRYING = (errors.ConnectionError, errors.ClusterError, errors.TryAgainError)
 _FAILURES = (errors.RedisError, errors.RedisClusterException, OSError, Hanging)
+_FRAME = b"*%d\r\n$7\r\nEVALSHA\r\n$40\r\n%b\r\n%b$%d\r\n%b\r\n$%d\r\n%b\r\n"
 _LATEST = 200_000_000_000  # epoch seconds; a clock in milliseconds is far past this
 
 
@@ -40,13 +41,24 @@ class FixedPlan:
         return self._data
 
 
+class Keys:
+    """A script's keys, also framed for the socket: redis-py takes longer over that than we do over a turn."""
+
+    __slots__ = ("framed", "names")
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self.names = names
+        words = [str(len(names)).encode(), *(name.encode() for name in names)]
+        self.framed = b"".join([b"$%d\r\n%b\r\n" % (len(word), word) for word in words])
+
+
 class Job:
     """One script call, which keeps its deadline over every try that might have landed."""
 
-    __slots__ = ("deadline", "in_doubt", "keys", "mixed", "plan")
+    __slots__ = ("deadline", "framed", "in_doubt", "keys", "mixed", "plan")
 
-    def __init__(self, plan: Plan, keys: Sequence[str], mixed: bool = False) -> None:
-        self.plan, self.keys = plan, keys
+    def __init__(self, plan: Plan, keys: Keys, mixed: bool = False) -> None:
+        self.plan, self.keys, self.framed = plan, keys.names, keys.framed
         self.mixed = mixed  # its keys have several hash tags
         self.deadline = 0
         self.in_doubt = False
@@ -97,8 +109,17 @@ class Ledger:
             stamped = request | {"deadline": job.deadline}
             if self._clock:
                 stamped["now"] = now
-            arguments = (len(job.keys), *job.keys, job.plan.packed(now), msgpack.packb(stamped))
-            call = Call(("EVALSHA", script.sha, *arguments), job.keys[0], patience, force)
+            names, plan, packed = job.keys, job.plan.packed(now), msgpack.packb(stamped)
+            call = Call(("EVALSHA", script.sha, len(names), *names, plan, packed), names[0], patience, force)
+            call.frame = _FRAME % (
+                len(names) + 5,
+                script.sha,
+                job.framed,
+                len(plan),
+                plan,
+                len(packed),
+                packed,
+            )
             try:
                 reply: Reply = yield from self.send(call, script, job.mixed)
             finally:
@@ -124,7 +145,7 @@ class Ledger:
                 return (yield call)
             except _FAILURES as error:
                 if script and isinstance(error, errors.NoScriptError):
-                    call.command = ("EVAL", script.source, *call.command[2:])
+                    call.command, call.frame = ("EVAL", script.source, *call.command[2:]), None
                 elif pool_is_full(error):
                     yield 0.005
                 elif isinstance(error, _CLUSTER_SIGNS) and not was_clustered:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import msgpack
 
 from redislimits.ledger import keys
-from redislimits.ledger.ledger import Job
+from redislimits.ledger.ledger import Job, Keys
 from redislimits.policy.amounts import to_micro
 from redislimits.policy.durations import DAY, MILLISECOND
 from redislimits.policy.policy import Policy, Spec
@@ -47,6 +47,7 @@ class Plan:
             {
                 "subjects": [self._subject(scope, now) for scope in self._scopes],
                 "home": self._scopes[0] == "user",
+                "carries": any(window.carry for window in self.windows),
                 "exempt": self._ceilings.exempt,
                 "dedupe": options.dedupe_for // MILLISECOND,
                 "lease": rules.lease // MILLISECOND,
@@ -64,6 +65,7 @@ class Plan:
         optional = {
             "width": max((each.width or 0 for each in windows if each.kind == "rolling"), default=0),
             "lasting": any(each.carry or each.kind == "total" for each in windows),
+            "limits_messages": any("messages" in each.ceilings for each in windows),
             "personal": scope in ("user", "chat") and self._policy.options.budget is None,
         }
         described = [self._window(window, now) for window in windows]
@@ -88,6 +90,15 @@ class Plan:
         return fields
 
 
+@lru_cache(1024)  # a turn's settle finds what its admission made
+def _keys(subjects: tuple[str, ...], home: bool) -> Keys:
+    names = [subjects[0] + keys.RECEIPTS]
+    names += [subject + suffix for subject in subjects for suffix in ("", *keys.SIBLINGS)]
+    if home:
+        names += subjects[0] + keys.JOURNAL, subjects[0] + keys.SETTINGS
+    return Keys(names)
+
+
 class Part(Job):
     """The subjects of a call that one script covers."""
 
@@ -95,13 +106,8 @@ class Part(Job):
     plan: Plan
 
     def __init__(self, plan: Plan, subjects: dict[str, str]) -> None:
-        first = next(iter(subjects.values()))
-        names = [first + keys.RECEIPTS]
-        for subject in subjects.values():
-            names += [subject, *(subject + sibling for sibling in keys.SIBLINGS)]
-        if "user" in subjects:
-            names += first + keys.JOURNAL, first + keys.SETTINGS
-        super().__init__(plan, names, mixed=len(subjects) > 1 + ("chat" in subjects))
+        names = _keys(tuple(subjects.values()), "user" in subjects)
+        Job.__init__(self, plan, names, len(subjects) > 1 + ("chat" in subjects))
         self.subjects = subjects
 
 
@@ -114,10 +120,9 @@ class Planner:
 
         `subjects` gives the hash key of each scope, starting with the user's if that is among them.
         """
-        groups = [subjects]
-        if clustered:
-            by_tag: dict[str, dict[str, str]] = {}
-            for scope, key in subjects.items():
-                by_tag.setdefault(key[: key.index("}")], {})[scope] = key
-            groups = list(by_tag.values())
-        return [Part(self._plan(tuple(group), ceilings), group) for group in groups]
+        if not clustered:
+            return [Part(self._plan(tuple(subjects), ceilings), subjects)]
+        by_tag: dict[str, dict[str, str]] = {}
+        for scope, key in subjects.items():
+            by_tag.setdefault(key[: key.index("}")], {})[scope] = key
+        return [Part(self._plan(tuple(group), ceilings), group) for group in by_tag.values()]

@@ -11,12 +11,13 @@ T = TypeVar("T")
 class Call:
     """One command. It is safe to send again, since every write carries an id."""
 
-    __slots__ = ("command", "force", "key", "node", "patience", "sent")
+    __slots__ = ("command", "force", "frame", "key", "node", "patience", "sent")
 
     def __init__(
         self, command: tuple[Any, ...], key: str | None, patience: float, force: bool = False
     ) -> None:
         self.command = command
+        self.frame: bytes | None = None  # the command as it goes over the socket, if that is known
         self.key = key  # picks the cluster node
         self.node: str | None = None  # or names it
         self.patience = patience  # seconds left; waiting for a free connection uses none

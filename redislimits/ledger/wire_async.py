@@ -148,7 +148,7 @@ class AsyncWire(Wire):
             if not connection.is_connected:
                 await connection.connect()
             call.sent += 1
-            await connection.send_packed_command(connection.pack_command(*call.command), False)
+            await connection.send_packed_command(call.frame or connection.pack_command(*call.command), False)
             reply = await connection.read_response()
         except BaseException as error:
             if leaves_connection_usable(error):

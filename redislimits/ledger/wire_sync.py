@@ -108,7 +108,8 @@ class SyncWire(Wire):
             _aside(connection.connect).result(call.patience)
         call.sent += 1
         try:
-            connection.send_packed_command(connection.pack_command(*call.command), False)
+            packed = [call.frame] if call.frame else connection.pack_command(*call.command)
+            connection.send_packed_command(packed, False)
             left = started + call.patience - time.monotonic()
             if left < self.timeout * 0.95 and not connection.can_read(max(left, 0)):
                 raise TimeoutError

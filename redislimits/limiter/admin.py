@@ -10,7 +10,7 @@ from urllib.parse import unquote
 
 from redislimits.errors import ConfigError
 from redislimits.ledger import keys
-from redislimits.ledger.ledger import FixedPlan, Job, Reply, in_time, new_id, text
+from redislimits.ledger.ledger import FixedPlan, Job, Keys, Reply, in_time, new_id, text
 from redislimits.ledger.steps import Call, Steps
 from redislimits.limiter.callers import Caller
 from redislimits.limiter.desk import Desk
@@ -100,7 +100,7 @@ def _read_settings(policy: Policy, pairs: list[Any]) -> UserSettings:
 
 def _settings(desk: Desk, home: str, changes: list[list[Any]]) -> Steps[Reply]:
     plan = FixedPlan({"dedupe": desk.policy.options.dedupe_for // MILLISECOND})
-    job = Job(plan, [home + keys.RECEIPTS, home, home + keys.SETTINGS])
+    job = Job(plan, Keys([home + keys.RECEIPTS, home, home + keys.SETTINGS]))
     request = {"id": new_id(), "changes": changes} if changes else {}
     return in_time((yield from desk.ledger.run("settings", job, request)))
 

@@ -65,7 +65,7 @@ class AsyncTurn(BaseTurn):
         return self
 
     async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
-        await self._finish(self._settle(failed=kind is not None))
+        await self._finish(self._settle(failed=kind is not None, quiet=True))
 
 
 async def _tell(callback: Callable[[ThresholdEvent], Any], event: ThresholdEvent) -> None:

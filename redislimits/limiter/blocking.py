@@ -69,7 +69,7 @@ class Turn(BaseTurn):
         return self
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        self._finish(self._settle(failed=kind is not None))
+        self._finish(self._settle(failed=kind is not None, quiet=True))
 
 
 class _Threads:

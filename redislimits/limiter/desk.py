@@ -63,12 +63,17 @@ class Desk:
             return (yield from work(self.parts(caller)))
 
     def announce(self, caller: Caller, part: Part, reply: Reply) -> None:
-        for row in reply[2]:
+        for row in reply[2] or ():
             self._announce(read_event(self.policy, part.plan.windows, caller.who, row))
 
     def spending(self, user: Id | None, chat: Id | None, scopes: Scopes | None) -> Steps[Spending]:
         caller = Caller(self.policy, user, chat, scopes, spends=False)
+        if not self.policy.windows:
+            return Spending(self.policy, (), False)
+        yield from self.look_up_ceilings(caller)
+        return (yield from self.read(caller))
 
+    def read(self, caller: Caller) -> Steps[Spending]:
         def read(parts: list[Part]) -> Steps[Spending]:
             answers, blocked = [], False
             for part in parts:
@@ -78,7 +83,4 @@ class Desk:
                 blocked |= reply[4] == 1
             return Spending(self.policy, answers, blocked)
 
-        if not self.policy.windows:
-            return Spending(self.policy, (), False)
-        yield from self.look_up_ceilings(caller)
-        return (yield from self.over_parts(caller, read))
+        return self.over_parts(caller, read)

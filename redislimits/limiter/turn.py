@@ -28,7 +28,7 @@ class BaseTurn:
 
     _began = 0
     _due = 0.0
-    _admitted = _settled = _unreadable = _ledger_unknown = False
+    _admitted = _settled = _unreadable = _unread = _ledger_unknown = False
     _tool_calls = 0
     _result: Spending | None = None
 
@@ -189,7 +189,9 @@ class BaseTurn:
             desk.observer.admitted(self.degraded)
 
     def _take_hold(self) -> Steps[None]:
-        request: dict[str, Any] = {"id": self.id, "usd": self._reserve_usd, "tokens": self._reserve_tokens}
+        request: dict[str, Any] = {"id": self.id, "usd": self._reserve_usd}
+        if self._reserve_tokens:
+            request["tokens"] = self._reserve_tokens
         if self._prompt_tokens:
             request["spend"] = self._or_estimate(self._tab.copy()).entries()
         if self._caller.chat_text is not None:
@@ -242,13 +244,21 @@ class BaseTurn:
         else:
             self._or_estimate(self._tab)
 
-    def _settle(self, *, failed: bool = False, cancel: bool = False) -> Steps[Spending | None]:
+    def _settle(
+        self, *, failed: bool = False, cancel: bool = False, quiet: bool = False
+    ) -> Steps[Spending | None]:
+        """`quiet` skips the readings, which nobody sees when a `with` block ends."""
         with self._lock:
-            if self._settled:
-                return self._result
-            self._require_open()
-            self._close_tab(failed, cancel)
-            self._settled = True
+            again = self._settled
+            if not again:
+                self._require_open()
+                self._close_tab(failed, cancel)
+                self._settled = True
+        if again:
+            if self._unread and not quiet:
+                with contextlib.suppress(LedgerUnavailable):
+                    self._result, self._unread = (yield from self._desk.read(self._caller)), False
+            return self._result
         self._keeper.turns.pop(self.id, None)
         if not self._desk.policy.windows:
             self._result = Spending(self._desk.policy, (), False)
@@ -258,7 +268,10 @@ class BaseTurn:
             request["chat"] = self._caller.chat_text
         if cancel:
             request["cancel"] = True
-        elif self.degraded and self._message:
+        elif self._message:
             request["message"] = True
-        self._result = yield from self._keeper.backlog.book(self._caller, request)
+        if quiet:
+            request["quiet"] = True
+        result = yield from self._keeper.backlog.book(self._caller, request)
+        self._result, self._unread = None if quiet else result, quiet and result is not None
         return self._result

@@ -31,17 +31,17 @@ class Row(NamedTuple):
     unknown: int
     held_usd: int
     held_tokens: int
-    carried_usd: int
-    carried_tokens: int
     starts: int | None
     ends: int | None
     limit_usd: int | None
-    limit_tokens: int | None
-    limit_messages: int | None
-    reason: int | None
-    unit: int | None
-    wait: int | None
-    more_periods: int
+    limit_tokens: int | None = None
+    limit_messages: int | None = None
+    carried_usd: int = 0
+    carried_tokens: int = 0
+    reason: int | None = None
+    unit: int | None = None
+    wait: int | None = None
+    more_periods: int = 0
 
 
 class Answer(NamedTuple):
@@ -245,9 +245,9 @@ class Spending:
         view = self._public(self.tightest)
         if self.blocked:
             view |= {"state": "exhausted", "reason": "blocked", "resetsAt": None}
-        view["windows"] = [
-            self._public(reading)
-            | ({} if reading.remaining_messages is None else {"remaining": reading.remaining_messages})
-            for reading in self.windows
-        ]
+        view["windows"] = [self._public(reading) for reading in self.windows]
+        for reading, shown in zip(self.windows, view["windows"], strict=True):
+            # A ceiling that is only being tried out must not count down in front of users.
+            if reading.remaining_messages is not None and self._policy.by_id[reading.id].enforce:
+                shown["remaining"] = reading.remaining_messages
         return view

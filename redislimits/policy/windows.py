@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from datetime import timedelta
 from decimal import Decimal
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias, TypedDict, Unpack
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, TypeAlias, TypedDict, Unpack
 
 from pydantic import BeforeValidator, Field, StrictBool, StrictInt, model_validator
 
@@ -107,11 +107,19 @@ class Rolling(Timed):
 
     kind = "rolling"
 
+    if TYPE_CHECKING:  # pydantic would have checkers infer one from the fields
+
+        def __init__(self, duration: Duration, **keywords: Unpack[Keywords]) -> None: ...
+
 
 class FirstUse(Timed):
     """Opens at the first turn or charge, and lapses `duration` later. The next use opens the next."""
 
     kind = "first_use"
+
+    if TYPE_CHECKING:  # pydantic would have checkers infer one from the fields
+
+        def __init__(self, duration: Duration, **keywords: Unpack[Keywords]) -> None: ...
 
 
 class Calendar(Window):

@@ -4,7 +4,7 @@ from typing import Any, Self
 
 from redislimits.errors import ConfigError
 from redislimits.ledger import keys
-from redislimits.ledger.ledger import FixedPlan, Job, Ledger, in_time, new_id
+from redislimits.ledger.ledger import FixedPlan, Job, Keys, Ledger, in_time, new_id
 from redislimits.ledger.steps import Steps
 from redislimits.ledger.wire import Wire
 from redislimits.ledger.wire_async import AsyncWire
@@ -52,13 +52,15 @@ class _Store:
             "at": charge.at,
             "amounts": amounts | {"unknown": int(charge.cost_unknown)},
         }
-        reply = yield from self._ledger.run("store_charge", Job(FixedPlan(plan), self._keys(key)), request)
+        reply = yield from self._ledger.run(
+            "store_charge", Job(FixedPlan(plan), Keys(self._keys(key))), request
+        )
         in_time(reply)
 
     def _read(self, key: str, windows: Windows, now: int) -> Steps[list[StoreReading]]:
         now = contract.instant(now, "now")
         shapes = [_shape(window.kind, contract.width(window)) for window in contract.resolve_windows(windows)]
-        job = Job(FixedPlan({"windows": shapes}), self._keys(key)[1:])
+        job = Job(FixedPlan({"windows": shapes}), Keys(self._keys(key)[1:]))
         reply = yield from self._ledger.run("store_read", job, {"at": now})
         return [
             contract.reading(window, tokens, cost, unknown > 0, frees_at, now)

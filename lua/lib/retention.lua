@@ -1,0 +1,52 @@
+-- How long a subject's hash stays, and which of its groups.
+local counters = require("lib.counters")
+local server = require("lib.server")
+
+local retention = {}
+
+-- Whether these counters must outlive any expiry: a total, or debt.
+local function is_lasting(state)
+  if not state.ends and (state.usd or state.tokens or state.messages or state.unknown) then
+    return true
+  elseif state.limit_usd or state.limit_tokens then
+    local debt = require("lib.debt")
+    return debt.unpaid(state, "usd") + debt.unpaid(state, "tokens") > 0
+  end
+  return false
+end
+
+-- Drops ended periods that nothing refers to, such as those of a window that was removed.
+-- Returns whether any of the rest must last.
+function retention.tidy(subject, now)
+  local open = subject.holds.records > 0
+  local lasting = open and subject.lasting or false -- an open turn may yet add debt, however late
+  for name, group in pairs(subject.hash.groups) do
+    if is_lasting(group) or (open and name ~= "log" and group.reset_at and not group.ends) then
+      lasting = true
+    elseif group.ends and group.ends + server.SLACK < now and not subject.turns_are_open then
+      counters.replace(subject.hash, name, nil)
+    end
+  end
+  return lasting
+end
+
+-- Saves the hash and keeps it until after `needed`, or for good while `pinned`.
+-- The stored expiry only grows, so replicas with shorter windows cannot cut it.
+function retention.save(hash, now, needed, pinned)
+  local root = hash.groups[""]
+  local due = not root.expires or root.expires - server.RENEWAL < needed
+  local changed = due or pinned ~= (root.pinned == 1)
+  if changed then
+    root = counters.edit(hash, "")
+    root.expires = due and needed + server.SLACK or root.expires
+    root.pinned = pinned and 1 or nil
+  end
+  counters.save(hash)
+  if changed and pinned then
+    redis.call("PERSIST", hash.key)
+  elseif changed then
+    redis.call("PEXPIRE", hash.key, server.text(root.expires - now))
+  end
+end
+
+return retention
