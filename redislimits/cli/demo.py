@@ -107,11 +107,10 @@ def _tally(limiter: Limiter, outcomes: list[Outcome], board: Board) -> None:
 
 
 def _refusal(outcomes: list[Outcome]) -> None:
-    replica, refusal = next(
-        (each.replica, each.refusal) for each in reversed(outcomes) if each.user == _EXAMPLE and each.refusal
-    )
+    refused = [(each.replica, each.refusal) for each in outcomes if each.user == _EXAMPLE and each.refusal]
+    replica, refusal = max(refused, key=lambda each: each[1].retry_after or 0)
     response = refusal.response()
-    _heading(f"3. The last answer that {_EXAMPLE} got from replica {replica}")
+    _heading(f"3. An answer that {_EXAMPLE} got from replica {replica}")
     show(styled(f"  HTTP/1.1 {response.status} {HTTPStatus(response.status).phrase}", "bold red"))
     show(*(f"  {name}: {value}" for name, value in response.headers.items()), "")
     show(*(f"  {line}" for line in json.dumps(response.body, indent=2).splitlines()))

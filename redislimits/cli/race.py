@@ -42,7 +42,7 @@ class Outcome(NamedTuple):
 
 def build_limiter(redis: str, namespace: str) -> Limiter:
     windows = [
-        FirstUse("5h", usd="0.45"),
+        FirstUse("5h", usd="0.40"),
         Rolling("7d", tokens=450_000),
         Calendar("day", messages=20),
         Calendar("day", usd=1, scope="service"),
