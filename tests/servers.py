@@ -173,7 +173,7 @@ class _Watcher(Server):
 
     def command(self):
         (self.directory / "sentinel.conf").touch()  # it keeps its state there
-        return [BINARY, "sentinel.conf", "--sentinel", "--bind", "127.0.0.1", "--port", str(self.port)]
+        return [BINARY, "sentinel.conf", "--sentinel", *super().command()[1:]]
 
 
 class Sentinel:
@@ -192,6 +192,11 @@ class Sentinel:
         self._tell("DEBUG", "info-period", 100, "ping-period", 100, "tilt-trigger", 600_000)
         self._tell("MONITOR", self.SERVICE, "127.0.0.1", self.primary.port, 1)
         self._tell("SET", self.SERVICE, "down-after-milliseconds", 600_000)
+        wait_until(self._knows_standby, "Sentinel to find the standby")
+
+    def _knows_standby(self):
+        """It learns of one from the primary, so it must do that before the primary dies."""
+        return any(each["runid"] for each in self.watcher.client.sentinel_slaves(self.SERVICE))
 
     def _tell(self, *words):
         return self.watcher.client.execute_command("SENTINEL", *words)
@@ -224,7 +229,7 @@ class Sentinel:
     def _is_promoted(self):
         if int(self._tell("GET-MASTER-ADDR-BY-NAME", self.SERVICE)[1]) == self.primary.port:
             return True
-        with contextlib.suppress(redis.ResponseError):  # it is under way, or the standby is not known yet
+        with contextlib.suppress(redis.ResponseError):  # it is under way, or the standby has yet to report
             self._tell("FAILOVER", self.SERVICE)
         return False
 

@@ -14,11 +14,15 @@ from redislimits.ledger.health import Health
 from redislimits.ledger.steps import Call
 
 MOST_CONNECTIONS = 64
+_MOST_REDIRECTS = 4  # redis-py's 16 wait so long for a slot that is moving that its node would seem to hang
 
 _CLUSTERS = (redis.RedisCluster, redis.asyncio.RedisCluster)
 _TIMEOUTS = (TimeoutError, redis.TimeoutError)
+_TURNED_DOWN = (redis.ResponseError, redis.exceptions.ClusterError)  # the latter after too many redirects
 # What a client that retries by itself may hear after a try that ran, from a server that changed roles.
-_ROLE_CHANGES = (redis.ReadOnlyError, redis.exceptions.ClusterDownError)
+_ROLE_CHANGES = (redis.ReadOnlyError, redis.exceptions.ClusterError)
+# When one call fails, cluster and Sentinel clients may close the connections that others are using.
+_CLOSED_UNDERFOOT = (AttributeError, LookupError, ValueError)
 _URL_HELP = "use redis://, rediss://, unix:// or memory://, and percent-encode any @ : / ? # in a password"
 
 
@@ -71,7 +75,7 @@ class Wire:
         return pool
 
     def cluster_client(self, socket_timeout: float) -> Any:
-        return self.library.RedisCluster.from_url(
+        client = self.library.RedisCluster.from_url(
             self.url,
             protocol=2,
             socket_timeout=socket_timeout,
@@ -79,6 +83,8 @@ class Wire:
             require_full_coverage=False,
             retry=self.library.retry.Retry(NoBackoff(), 0),
         )
+        client.RedisClusterRequestTTL = _MOST_REDIRECTS
+        return client
 
     def node_for(self, key: str | None) -> str:
         if self.clustered and self.client is not None and key:
@@ -129,15 +135,14 @@ class Attempt:
     def _failed(self, error: BaseException, seconds: float) -> None:
         wire, call = self._wire, self._call
         call.patience -= seconds
-        if isinstance(error, redis.ResponseError) and (wire.url or not isinstance(error, _ROLE_CHANGES)):
-            call.sent = self._sent
-        if not isinstance(error, Exception):
-            return  # a cancellation says nothing about the server
-        # A plain ClusterError is the client giving up on one slot that is moving: its node is well.
-        if isinstance(error, redis.ResponseError | redis.exceptions.ClusterError):
+        if isinstance(error, _TURNED_DOWN):
+            if wire.url or not isinstance(error, _ROLE_CHANGES):
+                call.sent = self._sent
             wire.health.answered(wire.node_for(call.key))
-        else:
+        elif isinstance(error, Exception):  # a cancellation says nothing about the server
             wire.health.failed(wire.node_for(call.key), seconds, isinstance(error, _TIMEOUTS))
+        if isinstance(error, _CLOSED_UNDERFOOT) and wire.client is not None and not wire.embedded:
+            raise redis.ConnectionError(f"{type(error).__name__} in the client: {error}")
 
 
 def pool_is_full(error: BaseException) -> bool:

@@ -28,6 +28,7 @@ def main():
     for stage in STAGES:
         print(f"{stage.name}: {turns:,} turns, {faults} faults, records in {directory}", file=sys.stderr)
         outcomes.append(run_stage(stage, directory / stage.__name__, arguments.seed, turns, faults))
+        print(f"{stage.name}: {len(outcomes[-1].problems):,} problems", file=sys.stderr)
     print(report(outcomes))
     if problems := [problem for outcome in outcomes for problem in outcome.problems]:
         sys.exit("\n".join([f"\n{len(problems):,} problems, starting with:", *problems[:20]]))

@@ -22,7 +22,7 @@ def options(**overrides):
     windows = [
         Total(usd=ceiling(USER_CEILING), messages=10**9),
         Rolling("7d", tokens=10**12, messages=10**9),
-        Total(usd=ceiling(ORG_CEILING), messages=10**9, scope="org"),
+        Total(usd=ceiling(ORG_CEILING), scope="org"),
         Total(usd=10**6, messages=10**9, scope="service"),
     ]
     prices = {"m": Price(input=1, output=1)}

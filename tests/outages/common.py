@@ -1,12 +1,15 @@
 """The windows that these tests share, and ways to look at them."""
 
 import json
+import re
 from decimal import Decimal
+from pathlib import Path
 from typing import NamedTuple
 
 from redislimits import LedgerUnavailable, LimitExceeded, Rolling, Total, Usage
 from tests.servers import wait_until
 
+ROOT = Path(__file__).parents[2]
 BRIEF = 0.25  # a timeout that a test means to run out
 PROMPT = "a prompt that is long enough to cost something " * 10
 
@@ -96,3 +99,10 @@ def use_everything(limiter):
         limiter.reset_window(window, user="Анна")
     assert [each.usd for each in standings(limiter, "Анна")] == [0, 0, 3]
     assert limiter.flush()
+
+
+def documented(opening):
+    """The fenced block of docs/guarantees.md that starts with this text."""
+    page = (ROOT / "docs" / "guarantees.md").read_text("utf-8")
+    (block,) = (block for block in re.findall(r"```\w+\n(.*?)```", page, re.S) if block.startswith(opening))
+    return block

@@ -5,14 +5,11 @@ import os
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from redislimits import Limiter
-from tests.outages.common import WINDOWS, Standing, standings
-
-ROOT = Path(__file__).parents[2]
+from tests.outages.common import ROOT, WINDOWS, Standing, standings
 
 
 def run(program, url, namespace):

@@ -10,6 +10,7 @@ import redis.asyncio
 
 from redislimits import AsyncLimiter, LimitExceeded, Total
 from tests.awaited import wait
+from tests.faults.proxy import Proxy
 from tests.outages.common import BRIEF, WINDOWS, Standing, standing
 from tests.servers import wait_until
 
@@ -43,19 +44,37 @@ def test_2000_tasks_at_once_overshoot_nothing(deployment, namespace, clock, watc
     assert standing(watch(deployment.url, CEILINGS)) == Standing(usd=5, messages=500)
 
 
-@pytest.mark.parametrize("state", ["cold", "warm"])
-def test_a_stalled_event_loop_is_not_an_outage(own_server, namespace, state):
+def test_a_stalled_event_loop_is_not_an_outage(deployment, namespace):
     async def main():
-        options = {"namespace": namespace, "on_outage": "admit", "timeout": 0.6}
-        async with AsyncLimiter(own_server.url, CEILINGS, **options) as limiter:
-            if state == "warm":
-                await reply(limiter)
+        options = {"namespace": namespace, "on_outage": "admit"}
+        async with AsyncLimiter(deployment.url, CEILINGS, **options) as limiter:
+            await reply(limiter)
             task = asyncio.create_task(reply(limiter))
-            await asyncio.sleep(0)
-            time.sleep(0.7)  # some handler that blocks
+            for _ in range(3):
+                await asyncio.sleep(0)
+            time.sleep(1.1)  # some handler that blocks
             return await task
 
     assert asyncio.run(main()) == "admitted"
+
+
+def test_a_stall_does_not_use_up_the_time_to_load_a_script(own_server, namespace):
+    async def main(proxy):
+        async with AsyncLimiter(proxy.url, CEILINGS, namespace=namespace, on_outage="admit") as limiter:
+            unknown = proxy.hold_next_script()
+            task = asyncio.create_task(reply(limiter))
+            await asyncio.to_thread(unknown.caught.wait, 20)
+            loading = proxy.hold_next_script()
+            unknown.deliver()
+            time.sleep(1.1)
+            await asyncio.to_thread(loading.caught.wait, 20)
+            for _ in range(100):
+                await asyncio.sleep(0)
+            loading.deliver()
+            return await task
+
+    with Proxy(own_server.port) as proxy:
+        assert asyncio.run(main(proxy)) == "admitted"
 
 
 def test_200_threads_overshoot_nothing(deployment, build, at_once):

@@ -145,8 +145,9 @@ def test_an_address_that_moves_to_a_new_primary_is_followed(own_server, server, 
         nowhere.mode = "refuse"
         own_server.client.replicaof("127.0.0.1", nowhere.port)
         proxy.upstream_port = server.port
-        limiter.charge(usd=1, user="anna")
-        wait_until(limiter.flush, seconds=5)
+        with pytest.raises(LedgerUnavailable, match="ReadOnly"):
+            limiter.begin("anna")
+        assert limiter.charge(usd=1, user="anna") is not None
         assert standing(books) == Standing(usd=1)
 
 

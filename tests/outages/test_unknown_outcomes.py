@@ -4,6 +4,7 @@ import pytest
 from redis.backoff import NoBackoff
 
 from redislimits import LedgerUnavailable, LimitExceeded
+from tests.faults.proxy import Proxy
 from tests.outages.common import BRIEF, PROMPT, WINDOWS, Standing, dropped, standing, warm_up
 from tests.servers import wait_until
 
@@ -109,6 +110,43 @@ def test_a_write_that_landed_unheard_is_not_booked_again_by_the_backlog(limiter,
     assert standing(books) == Standing(usd=2)
     recover(limiter, proxy)
     assert standing(books) == Standing(usd=2)
+
+
+@pytest.mark.parametrize("error", [AttributeError, ValueError])
+def test_a_client_that_trips_over_a_closed_connection_has_lost_it(
+    server, owned, library, build, books, error
+):
+    def trip(*command):
+        raise error("as redis-py 6 does when another call closes the connection")
+
+    client = owned(library.Redis.from_url(server.url))
+    limiter = build(client, *WINDOWS)
+    client.execute_command = trip
+    assert limiter.charge(usd=2, user="anna") is None
+    del client.execute_command
+    wait_until(limiter.flush)
+    assert standing(books) == Standing(usd=2)
+
+
+def test_a_client_that_retries_onto_a_standby_may_have_been_admitted(
+    server, own_server, owned, library, build, books
+):
+    """READONLY answers its second try. The first one ran."""
+    with Proxy(server.port) as proxy, Proxy(server.port) as nowhere:
+        nowhere.mode = "refuse"
+        own_server.client.replicaof("127.0.0.1", nowhere.port)
+        retry = library.retry.Retry(NoBackoff(), 1)
+        client = owned(library.Redis(host="127.0.0.1", port=proxy.port, retry=retry))
+        limiter = warm_up(build(client, *WINDOWS))
+        proxy.upstream_port = own_server.port
+        proxy.lose_replies()
+        with pytest.raises(LedgerUnavailable, match="ReadOnly"):
+            limiter.begin("anna", **TURN)
+        assert standing(books) == Standing(held=5, messages=1)
+        proxy.upstream_port = server.port
+        own_server.stop()
+        wait_until(limiter.flush)
+        assert standing(books) == Standing()
 
 
 def test_a_write_in_doubt_does_not_land_again_once_its_receipt_is_gone(proxied, proxy, books, clock, caplog):

@@ -1,0 +1,152 @@
+"""Every way of reaching Redis, and the secrecy of its password."""
+
+import logging
+import subprocess
+import tempfile
+import traceback
+from urllib.parse import quote
+
+import pytest
+
+from redislimits import ConfigError, LedgerUnavailable
+from tests.outages.common import WINDOWS, Standing, documented, standing, use_everything
+from tests.servers import Sentinel, Server, free_port, wait_until
+
+PASSWORD = "s3cr3t/p@ss:w#rd%41"
+ENCODED = quote(PASSWORD, safe="")
+
+
+@pytest.fixture(scope="module")
+def guarded(needs_server, tmp_path_factory):
+    """A server with a password, that also listens on TLS and on a Unix socket."""
+    directory = tmp_path_factory.mktemp("guarded")
+    certificate, key = directory / "certificate.pem", directory / "key.pem"
+    request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 2"
+    names = ["-subj", "/CN=127.0.0.1", "-addext", "subjectAltName=IP:127.0.0.1"]
+    subprocess.run(
+        [*request.split(), *names, "-keyout", key, "-out", certificate], check=True, capture_output=True
+    )
+    tls = {
+        "tls_port": free_port(),
+        "tls_cert_file": certificate,
+        "tls_key_file": key,
+        "tls_auth_clients": "no",
+    }
+    with (
+        tempfile.TemporaryDirectory() as short,  # a socket's path has at most about 100 bytes
+        Server(directory, requirepass=PASSWORD, unixsocket=f"{short}/redis.sock", **tls) as server,
+    ):
+        yield server
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "redis://:{password}@127.0.0.1:{port}/3",
+        "redis://default:{password}@127.0.0.1:{port}?protocol=3&decode_responses=True",
+        "rediss://:{password}@127.0.0.1:{tls_port}?ssl_ca_certs={tls_cert_file}",
+        "unix://:{password}@{unixsocket}?db=2",
+    ],
+)
+def test_urls(guarded, build, url):
+    use_everything(build(url.format(password=ENCODED, **guarded.settings), *WINDOWS))
+
+
+def test_a_certificate_that_is_not_trusted_is_refused(guarded, build):
+    limiter = build(f"rediss://:{ENCODED}@127.0.0.1:{guarded.settings['tls_port']}", *WINDOWS)
+    with pytest.raises(LedgerUnavailable, match="certificate"):
+        limiter.begin("anna")
+
+
+@pytest.mark.parametrize("deployment", ["server", "cluster"])
+@pytest.mark.parametrize(("protocol", "decode"), [(2, True), (3, False), (3, True)])
+def test_the_applications_own_clients(request, owned, library, build, deployment, protocol, decode):
+    kind = library.Redis if deployment == "server" else library.RedisCluster
+    url = request.getfixturevalue(deployment).url
+    client = owned(kind.from_url(url, protocol=protocol, decode_responses=decode))
+    use_everything(build(client, *WINDOWS))
+
+
+def test_a_plain_client_of_a_cluster_is_told_what_to_use(cluster, owned, library, build):
+    with pytest.raises(ConfigError, match="RedisCluster"):
+        build(owned(library.Redis.from_url(cluster.url)), *WINDOWS).begin("anna")
+
+
+@pytest.fixture(scope="module")
+def sentinel(needs_server, tmp_path_factory):
+    with Sentinel(tmp_path_factory.mktemp("sentinel")) as started:
+        yield started
+
+
+def test_a_turn_settles_on_the_primary_that_sentinel_promoted(sentinel, owned, library, build, watch):
+    client = library.Sentinel([sentinel.address], socket_timeout=10).master_for(Sentinel.SERVICE)
+    limiter = build(owned(client), *WINDOWS)
+    turn = limiter.begin("anna", reserve_usd=5)
+    turn.record(usd=1)
+    sentinel.replicate()
+    sentinel.primary.stop()
+    assert limiter.charge(usd=2, user="anna") is None
+    sentinel.fail_over()
+    turn.settle()
+    wait_until(limiter.flush)
+    assert standing(watch(sentinel.primary.url)) == Standing(usd=3, messages=1)
+
+
+def test_the_documented_sentinel_example(sentinel):
+    names = {}
+    exec(
+        documented("from redis import Sentinel").replace('("localhost", 26379)', repr(sentinel.address)),
+        names,
+    )
+    with names["limiter"] as limiter:
+        limiter.charge(usd=1, user="anna")
+        wait_until(limiter.flush)
+        assert limiter.spending("anna")["day"].remaining_usd == 4
+
+
+@pytest.fixture(scope="module")
+def echoing(needs_server, tmp_path_factory):
+    """Without AUTH, as some proxies are, a server's error quotes the command's arguments."""
+
+    class Echoing(Server):
+        def command(self):
+            return [*super().command(), "--rename-command", "AUTH", ""]
+
+    with Echoing(tmp_path_factory.mktemp("echoing")) as server:
+        yield server
+
+
+@pytest.mark.parametrize("given", ["url", "client"])
+@pytest.mark.parametrize("fault", ["wrong password", "no connection", "quoted by the server"])
+def test_no_password_is_shown(guarded, echoing, proxy, owned, library, build, caplog, fault, given):
+    caplog.set_level(logging.DEBUG, "redislimits")
+    proxy.mode = "refuse"
+    port = {"wrong password": guarded, "no connection": proxy, "quoted by the server": echoing}[fault].port
+    url = f"redis://:{ENCODED}-s3cr3t@127.0.0.1:{port}"
+    limiter = build(url if given == "url" else owned(library.Redis.from_url(url, protocol=2)), *WINDOWS)
+    with pytest.raises(LedgerUnavailable) as raised:
+        limiter.begin("anna")
+    turn = limiter.begin("anna", check=False)
+    turn.settle()
+    limiter.close()
+    shown = [*traceback.format_exception(raised.value), repr(raised.value), caplog.text]
+    shown += [repr(getattr(each, "inner", each)) for each in (limiter, turn)]
+    assert "by hand" in caplog.text
+    assert not [text for text in shown if "s3cr3t" in text]
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "redis://:s3cr3t/x@127.0.0.1:1",
+        "redis://:1#s3cr3t@127.0.0.1:1",
+        "redis://:s3cr3t@127.0.0.1:port",
+        "redis://user:s3cr3t",
+        "http://:s3cr3t@127.0.0.1:1",
+        "redis://127.0.0.1:1?passwrd=s3cr3t",
+    ],
+)
+def test_a_bad_url_is_not_quoted(build, url):
+    with pytest.raises(ConfigError) as raised:
+        build(url, *WINDOWS)
+    assert "s3cr3t" not in "".join(traceback.format_exception(raised.value))
