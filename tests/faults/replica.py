@@ -42,7 +42,7 @@ class Replica:
         kind, client = Limiter if face == "sync" else AsyncLimiter, connect(face, target)
         self.strict = kind(client, **options(timeout=TIMEOUT))
         self.lenient = kind(client, **options(timeout=TIMEOUT, on_outage="admit"))
-        self.name, self.seed, self.org = name, seed, org
+        self.face, self.name, self.seed, self.org = face, name, seed, org
         self.stopping = threading.Event()
         self._file = os.open(record, os.O_WRONLY | os.O_APPEND)
 
@@ -57,7 +57,7 @@ class Replica:
         key = turn.id
         self.note("asking", key, user=user, org=org, org_number=self.org)
         try:
-            await done(turn.__enter__() if isinstance(limiter, Limiter) else turn.__aenter__())
+            await done(turn.__enter__() if self.face == "sync" else turn.__aenter__())
         except LimitExceeded as refusal:
             self.note("refused", key)
             if refusal.scope == "org" and org == f"capped{self.org}":
@@ -90,6 +90,8 @@ class Replica:
             if dice.random() < 0.1:
                 await done(turn.checkpoint())
             self.spend(key, turn, dice)
+            if dice.random() < 0.5:  # as the end of a `with` block does; `settle` then only reads
+                await done((turn.__exit__ if self.face == "sync" else turn.__aexit__)(None, None, None))
             await self.finish(key, turn.settle())
 
     async def work(self, number):
@@ -144,7 +146,7 @@ class Replica:
 
     async def run(self):
         jobs = [*map(self.work, range(WORKERS)), self.linger(), self.keep_flushing()]
-        if isinstance(self.strict, Limiter):
+        if self.face == "sync":
             threads = ThreadPoolExecutor(len(jobs))
             jobs = [asyncio.wrap_future(threads.submit(asyncio.run, job)) for job in jobs]
         await asyncio.gather(*jobs)

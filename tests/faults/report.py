@@ -34,7 +34,7 @@ def _totals(outcomes):
         claims("Charges outside a turn", lambda claim: not claim.is_turn),
         claims("Refused by a ceiling", lambda claim: claim.outcome == "refused"),
         claims("Refused by an outage", lambda claim: claim.outcome == "unavailable"),
-        claims("Writes that waited in a backlog", lambda claim: claim.waited),
+        claims("Writes answered with `None`", lambda claim: claim.waited),
         row("Ceilings filled", lambda outcome: outcome.audit.full),
         row("Faults", lambda outcome: outcome.faults.total()),
         claims("Spent", lambda claim: claim.spent, show=_dollars),
