@@ -3,6 +3,7 @@
 import argparse
 import math
 import shutil
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -22,6 +23,7 @@ def main():
     if not BINARY:
         parser.error("redis-server is not installed: install it, or name another binary in REDIS_SERVER")
 
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped
     directory = Path(tempfile.mkdtemp(prefix="redislimits-faults-"))
     turns, faults = (math.ceil(total / len(STAGES)) for total in (arguments.turns, arguments.faults))
     outcomes = []

@@ -118,6 +118,24 @@ def test_a_node_that_is_down_takes_only_its_own_users_with_it(cluster, build, us
     assert standings(limiter, user)[1:] == [Standing(2, 0, 1), Standing(4, 0, 3)]
 
 
+def test_the_documented_setting_keeps_a_cluster_serving_once_it_gives_a_node_up(
+    needs_server, tmp_path, build
+):
+    with Cluster(tmp_path, cluster_require_full_coverage="no") as cluster:
+        alive, other, dead = cluster.nodes
+        user = next(users_on(cluster, alive))
+        dead.stop()
+        for node in alive, other:
+            node.client.config_set("cluster-node-timeout", 500)
+        wait_until(lambda: ",fail " in alive.client.execute_command("CLUSTER", "NODES"))
+        for node in alive, other:
+            node.client.config_set("cluster-node-timeout", 600_000)
+        limiter = build(cluster.url, *WINDOWS[:2])
+        limiter.charge(usd=1, user=user)
+        wait_until(limiter.flush)
+        assert standing(limiter, user) == Standing(usd=1)
+
+
 def test_a_hung_node_does_not_make_the_others_fail_fast(cluster, build, user_node, service_node, user):
     neighbour = next(users_on(cluster, service_node))
     limiter = warm_up(build(cluster.url, *WINDOWS, timeout=BRIEF))
