@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tests.model.calendars import DAY, SECOND
 from tests.model.windows import NEVER, Charge, PeriodMeter, RollingMeter
 
-LAPSES_PER_CALL = 40
+LAPSES_PER_CALL = 20
 LAPSE_REMEMBERED = 7 * DAY
 JOURNAL_FOR = 90 * DAY
 
@@ -17,6 +17,12 @@ class Caller(NamedTuple):
     chat: str | None
     org: str | None
     old: bool = False  # served by a replica of the last release, as in a rolling deploy
+
+
+def owner_of(scope, caller):
+    if scope in ("chat", "org") and getattr(caller, scope) is None:
+        return None
+    return scope, *{"user": caller[:1], "chat": caller[:2], "org": (caller.org,), "service": ()}[scope]
 
 
 class Request(NamedTuple):
@@ -58,7 +64,7 @@ class Turn:
     plan: dict
     places: dict = field(default_factory=dict)
     ceilings: dict = field(default_factory=dict)
-    message: Charge | None = None
+    messages: dict = field(default_factory=dict)
 
 
 @dataclass(eq=False)
@@ -82,6 +88,10 @@ class Subject:
     def meters_of(self, turn):
         return [(window, meter) for window, meter in self.meters.items() if window in turn.places]
 
+    def limits_messages(self, turn):
+        """If so, the message is taken at admission. If not, it is counted when the turn settles."""
+        return any("messages" in window.ceilings for window, _ in self.meters_of(turn))
+
     def live(self):
         return [hold for hold in self.holds.values() if not hold.lapsed]
 
@@ -96,14 +106,8 @@ class Ledger:
         self.by_function, self.personal = {}, {}
         self.exempt, self.blocked = set(), set()
 
-    def _owner(self, scope, caller):
-        if scope in ("chat", "org") and getattr(caller, scope) is None:
-            return None
-        ids = {"user": (caller.user,), "chat": caller[:2], "org": (caller.org,), "service": ()}
-        return scope, *ids[scope]
-
     def subject(self, scope, caller):
-        owner = self._owner(scope, caller)
+        owner = owner_of(scope, caller)
         if owner and owner not in self.subjects:
             meters = {
                 window: RollingMeter(window)
@@ -249,16 +253,19 @@ class Ledger:
 
     def admit(self, turn_id, caller, request, estimate):
         turn = self._arrive(turn_id, caller, request)
-        turn.message = Charge(self.now, messages=int(request.message and request.check))
         for subject in self.subjects_of(caller):
             subject.holds[turn] = Hold(
                 turn, self.now + self.setup.lease, request.usd, request.tokens, estimate
             )
-            if turn.message.messages:
-                subject.newest = self.now
-                for window, meter in subject.meters_of(turn):
-                    meter.book(turn.message, turn.places[window], turn.ceilings[window], self.now)
+            if subject.limits_messages(turn):
+                self._count_message(subject, turn)
         return turn
+
+    def _count_message(self, subject, turn):
+        if turn.request.message and turn.request.check:
+            subject.newest, turn.messages[subject] = self.now, Charge(self.now, messages=1)
+            for window, meter in subject.meters_of(turn):
+                meter.book(turn.messages[subject], turn.places[window], turn.ceilings[window], self.now)
 
     def checkpoint(self, turn, spend):
         self.touch(self.subjects_of(turn.caller), by=turn)
@@ -279,6 +286,8 @@ class Ledger:
             self.tally["settled after its hold was forgotten"] += not hold
             if cancel and hold:
                 self._return_message(subject, turn)
+            if not cancel and not subject.limits_messages(turn):
+                self._count_message(subject, turn)
             if spend and hold:
                 self._book_the_rest(subject, hold, spend, self.now)
             elif spend:
@@ -292,17 +301,18 @@ class Ledger:
     def _return_message(self, subject, turn):
         for window, meter in subject.meters_of(turn):
             place = turn.places[window] or meter
-            place.charges = [charge for charge in place.charges if charge is not turn.message]
+            place.charges = [charge for charge in place.charges if charge is not turn.messages.get(subject)]
 
     def charge(self, caller, spend, charge_id):
         self.touch(self.subjects_of(caller))
         if charge_id and self.now < self.receipts.get((caller.user, charge_id), 0):
             self.tally["charge repeated"] += 1
-            return
+            return None
         self.receipts[caller.user, charge_id] = self.now + self.setup.dedupe
         turn = self._arrive(charge_id, caller, Request())
         for subject in self.subjects_of(caller):
             self._book(subject, turn, spend, self.now)
+        return turn
 
     def reset(self, window, caller):
         subject = self.subject(window.scope, caller)

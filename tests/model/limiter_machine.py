@@ -5,13 +5,14 @@ meets lapsed leases and ended periods. Draws never depend on the state, so that 
 cannot change what a seed generates.
 """
 
+import contextlib
 import itertools
 import uuid
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from redislimits import LimitExceeded, Usage
 from tests.model.calendars import DAY, HOUR, MINUTE, bounds, instant
@@ -19,6 +20,7 @@ from tests.model.keyspace import Keyspace
 from tests.model.ledger import LAPSES_PER_CALL, Caller, Ledger, Request, Spend, Turn
 from tests.model.readings import check_refusal, check_spending, dollars, public
 from tests.model.setups import build_limiter, setups, sometimes
+from tests.model.thresholds import Thresholds
 from tests.model.windows import DEBT_UNITS, NEVER
 
 ANNA = Caller("anna", "c1", "acme")
@@ -59,18 +61,21 @@ class LimiterMachine(RuleBasedStateMachine):
     def __init__(self, servers, tally):
         super().__init__()
         self.servers, self.tally, self.limiters = servers, tally, []
-        self.clustered = len(servers) > 1
+        self.clustered, self.between_steps = len(servers) > 1, False
 
     @initialize(setup=setups())
     def start(self, setup):
         self.setup, self.model, self.running = setup, Ledger(setup, self.tally), []
-        self.steps = itertools.count()
+        self.steps, self.thresholds = itertools.count(), Thresholds(self.model)
         names = [f"m{uuid.uuid4().hex[:10]}" for _ in range(2)]
         self.keys, self.copied_keys = (Keyspace(self.servers, name) for name in names)
         clocks = (lambda: self.model.now / 1000), (lambda: self.future / 1000)
         self.replicas, self.copies = (
-            [build_limiter(setup, self.model, self.servers[0].url, name, clock, old) for old in (False, True)]
-            for name, clock in zip(names, clocks, strict=True)
+            [
+                build_limiter(setup, self.model, self.servers[0].url, name, clock, old, events)
+                for old in (False, True)
+            ]
+            for name, clock, events in zip(names, clocks, (self.thresholds.events, []), strict=True)
         )
         self.limiters = self.replicas + self.copies
 
@@ -80,6 +85,26 @@ class LimiterMachine(RuleBasedStateMachine):
         if self.limiters:
             self.keys.clear()
             self.copied_keys.clear()
+        if self.between_steps and self.setup.announces:  # a step that failed must not be hidden by this
+            self.thresholds.audit()
+
+    @invariant()
+    def step_is_over(self):
+        self.between_steps = True
+
+    @contextlib.contextmanager
+    def watching_for_the_shortcut(self, call):
+        """Only the general path reads a whole hash."""
+
+        def hashes_read():
+            if self.setup.ordinary and not self.clustered:
+                return self.servers[0].client.info("commandstats").get("cmdstat_hgetall", {}).get("calls", 0)
+            return None
+
+        before = hashes_read()
+        yield
+        if before is not None and before == hashes_read():
+            self.tally[f"shortcut: {call}"] += 1
 
     def ids(self, caller):
         has_orgs = any(window.scope == "org" for window in self.setup.windows_on(caller.old))
@@ -87,6 +112,7 @@ class LimiterMachine(RuleBasedStateMachine):
 
     def step(self, move):
         self.tally["steps"] += 1
+        self.between_steps = False
         kind, amount, offset = STAY if next(self.steps) % self.setup.pace else move
         before = self.model.now
         if kind == "by":
@@ -120,6 +146,8 @@ class LimiterMachine(RuleBasedStateMachine):
     def use(self, caller, use):
         """The arguments of `record` or `charge`, and what they should cost."""
         how, amount = use
+        if how == "unpriced" and self.setup.ordinary and amount != 1:
+            how = "priced"
         priced = self.setup.is_priced_on(caller.old)
         if how == "flat":
             return {"usd": dollars(amount)}, Spend(amount)
@@ -147,9 +175,10 @@ class LimiterMachine(RuleBasedStateMachine):
         if self.clustered:
             prompt = 0  # there, a prompt sets off a checkpoint in the background at once
         expected = self.model.decide(caller, request)
-        real = self.ask(
-            self.replicas[caller.old], caller, request, model=model, prompt="x" * BYTES_PER_TOKEN * prompt
-        )
+        with self.watching_for_the_shortcut("admitted"):
+            real = self.ask(
+                self.replicas[caller.old], caller, request, model=model, prompt="x" * BYTES_PER_TOKEN * prompt
+            )
         assert isinstance(real, LimitExceeded) == bool(expected), f"got {real!r}, expected {expected}"
         self.tally[f"refused: {expected.reason}" if expected else "admitted"] += 1
         if expected:
@@ -165,6 +194,7 @@ class LimiterMachine(RuleBasedStateMachine):
         priced = self.setup.is_priced_on(caller.old)
         estimate = Spend(prompt * bool(priced and model), prompt, priced and not model) if prompt else None
         turn = self.model.admit(real.id, caller, request, estimate)
+        self.thresholds.wrote(turn)
         self.running.append(Running(real, turn, self.model.now, estimate))
         return self.running[-1]
 
@@ -213,13 +243,22 @@ class LimiterMachine(RuleBasedStateMachine):
         turn, spend, estimate = running.turn, running.recorded, running.estimate
         if how == "fail":
             spend = spend or estimate
-            running.real.__exit__(RuntimeError, RuntimeError(), None)
-        elif how == "settle" and not spend:
+        elif how != "cancel" and not spend:
             usd = max(turn.request.usd, estimate.usd if estimate else 0)
             tokens = max(turn.request.tokens, estimate.tokens if estimate else 0)
             spend = Spend(usd, tokens, self.setup.is_priced_on(turn.caller.old) and not usd)
-        spending = running.real.cancel() if how == "cancel" else running.real.settle()
+        with self.watching_for_the_shortcut(f"turn ended: {how}"):
+            if how in ("leave", "fail"):
+                running.real.__exit__(
+                    *((RuntimeError, RuntimeError(), None) if how == "fail" else (None,) * 3)
+                )
+            else:
+                spending = getattr(running.real, how)()
         self.model.settle(turn, spend, cancel=how == "cancel")
+        self.thresholds.wrote(turn)
+        if how in ("leave", "fail"):  # a block's end reads nothing, so a later settle does
+            spending = running.real.settle()
+            self.model.touch(self.model.subjects_of(turn.caller))
         self.tally[f"turn ended: {how}"] += 1
         check_spending(self.model, turn.caller, spending, turn.plan)
 
@@ -235,13 +274,14 @@ class LimiterMachine(RuleBasedStateMachine):
         self.try_to_begin(caller, Request(reserve, check=False), prompt)
         self.read(caller)
 
-    @rule(move=moves, caller=callers, request=requests, use=uses)
-    def whole_turn(self, move, caller, request, use):
-        self.step(move)
-        if running := self.try_to_begin(caller, request):
-            self.record(running, use)
-            self.finish(running, "settle")
-        self.read(caller)
+    @rule(move=moves, caller=callers, request=requests, use=uses, how=st.sampled_from(["settle", "leave"]))
+    def whole_turn(self, move, caller, request, use, how):
+        for move_first in (move, STAY, STAY) if self.setup.ordinary else (move,):
+            self.step(move_first)
+            if running := self.try_to_begin(caller, request):
+                self.record(running, use)
+                self.finish(running, how)
+            self.read(caller)
 
     @rule(move=moves, nth=picks, use=st.none() | uses)
     def checkpoint(self, move, nth, use):
@@ -254,7 +294,7 @@ class LimiterMachine(RuleBasedStateMachine):
             self.model.checkpoint(running.turn, running.recorded or running.estimate)
         self.read(running.turn.caller)
 
-    @rule(move=moves, nth=picks, use=uses, how=st.sampled_from(["settle"] * 4 + ["cancel", "fail"]))
+    @rule(move=moves, nth=picks, use=uses, how=st.sampled_from(["settle", "leave"] * 2 + ["cancel", "fail"]))
     def record_and_end(self, move, nth, use, how):
         running = self.pick(nth)
         self.step(move)
@@ -263,11 +303,16 @@ class LimiterMachine(RuleBasedStateMachine):
             self.finish(running, how)
         self.read(running.turn.caller)
 
-    @rule(move=moves, nth=picks, how=st.sampled_from(["cancel", "cancel", "cancel", "settle", "fail"]))
+    @rule(
+        move=moves, nth=picks, how=st.sampled_from(["cancel", "cancel", "cancel", "settle", "leave", "fail"])
+    )
     def end(self, move, nth, how):
         running = self.pick(nth)
         self.step(move)
         if running in self.running:
+            if self.setup.ordinary and nth > 2:  # or unknown costs and returned messages would be the rule
+                self.record(running, ("priced", nth))
+                how = "leave"
             self.finish(running, how)
         self.read(running.turn.caller)
 
@@ -279,7 +324,8 @@ class LimiterMachine(RuleBasedStateMachine):
             charge_id += f"-{caller.org}-{caller.old}"
         keywords, spend = self.use(caller, use)
         spending = self.replicas[caller.old].charge(**keywords, **self.ids(caller), id=charge_id)
-        self.model.charge(caller, spend, charge_id)
+        if turn := self.model.charge(caller, spend, charge_id):
+            self.thresholds.wrote(turn)
         check_spending(self.model, caller, spending)
         self.read(caller)
 
@@ -287,9 +333,10 @@ class LimiterMachine(RuleBasedStateMachine):
     def reset(self, move, caller, nth, really):
         self.step(move)
         window = self.pick_window(caller, nth)
-        if really and self.model.subject(window.scope, caller):
+        if really and (nth < 6 or not self.setup.ordinary) and self.model.subject(window.scope, caller):
             self.replicas[caller.old].reset_window(window.id, **self.ids(caller))
             self.model.reset(window, caller)
+            self.thresholds.reset(window, caller)
             self.tally["reset"] += 1
         self.read(caller)
 
@@ -299,7 +346,8 @@ class LimiterMachine(RuleBasedStateMachine):
         window = self.pick_window(caller, nth)
         unit = list(window.ceilings)[which % len(window.ceilings)]
         key = window.id, unit, caller.user
-        if window.scope in ("user", "chat") and (which >= 6 or not window.by_function):
+        personal = which == 11 if self.setup.ordinary else which >= 6 or not window.by_function
+        if personal and window.scope in ("user", "chat"):
             limit = "default" if back else public(unit, ceiling)
             self.replicas[caller.old].set_user_settings(caller.user, limits={window.id: {unit: limit}})
             self.model.personal[key] = ceiling
@@ -314,6 +362,7 @@ class LimiterMachine(RuleBasedStateMachine):
     @rule(move=moves, caller=callers, blocked=sometimes(6), exempt=sometimes(6))
     def block_or_exempt(self, move, caller, blocked, exempt):
         self.step(move)
+        blocked = blocked and (exempt or not self.setup.ordinary)
         assert self.replicas[caller.old].set_user_settings(caller.user, blocked=blocked).blocked == blocked
         for group, member in (self.model.blocked, blocked), (self.model.exempt, exempt):
             (group.add if member else group.discard)(caller.user)

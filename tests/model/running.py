@@ -24,7 +24,7 @@ def _report(tally, seconds):
 
 
 def run(build, usual_steps, capsys):
-    """`build(tally)` makes a machine, which counts its own "steps"."""
+    """`build(tally)` makes a machine, which counts its own "steps". Returns the tally."""
     asked = os.environ.get("MODEL_STEPS")
     options = settings(
         max_examples=2,  # the simplest and a fresh one: later ones would be near copies of it
@@ -44,3 +44,4 @@ def run(build, usual_steps, capsys):
         if asked:
             with capsys.disabled():
                 _report(tally, time.monotonic() - started)
+    return tally

@@ -9,6 +9,7 @@ from redislimits import Calendar, FirstUse, Limiter, Rolling, Total, TurnRules
 from tests.conftest import PRICES
 from tests.model.calendars import DAY, HOUR, instant
 from tests.model.readings import dollars, public
+from tests.model.thresholds import THRESHOLDS
 from tests.model.windows import Window
 
 # Each start is shortly before that zone's clocks change, or before an awkward month's end.
@@ -47,6 +48,8 @@ class Setup:
     min_remaining: int
     max_concurrent: int | None
     pace: int  # the clock may move on every nth step: a slow one lets windows fill
+    ordinary: bool  # no debt, roomy ceilings and few incidents, so that most turns take the Lua's shortcut
+    announces: bool
 
     def windows_on(self, old):
         return [window for window in self.windows if not (old and window.is_new)]
@@ -60,7 +63,7 @@ def sometimes(one_in):
 
 
 @st.composite
-def _windows(draw, name, zone):
+def _windows(draw, name, zone, ordinary):
     kind = draw(st.sampled_from(KINDS))
     shape = {}
     if kind == "calendar":
@@ -73,8 +76,11 @@ def _windows(draw, name, zone):
         name,
         kind,
         draw(st.sampled_from(SCOPES)),
-        draw(st.sampled_from(CEILINGS)),
-        carry=kind in ("first_use", "calendar") and not draw(sometimes(4)),
+        {
+            unit: ceiling * (10 if ordinary else 1)
+            for unit, ceiling in draw(st.sampled_from(CEILINGS)).items()
+        },
+        carry=kind in ("first_use", "calendar") and not ordinary and not draw(sometimes(4)),
         enforce=not draw(sometimes(10)),
         by_function=draw(st.booleans()),
         is_new=kind != "rolling" and name != "w0" and draw(st.booleans()),
@@ -85,15 +91,20 @@ def _windows(draw, name, zone):
 @st.composite
 def setups(draw):
     zone, start = draw(st.sampled_from(STARTS))
+    ordinary = draw(st.sampled_from([False, True, False, True, False]))
     return Setup(
-        windows=[draw(_windows(f"w{n}", zone)) for n in range(draw(st.sampled_from([1, 2, 3, 3, 4, 6])))],
+        windows=[
+            draw(_windows(f"w{n}", zone, ordinary)) for n in range(draw(st.sampled_from([1, 2, 3, 3, 4, 6])))
+        ],
         start=instant(datetime.fromisoformat(start)),
         zone=zone,
         lease=draw(st.sampled_from(LEASES)),
         dedupe=draw(st.sampled_from([HOUR, 2 * DAY])),
         min_remaining=draw(st.sampled_from([0, 0, 0, 3])),
-        max_concurrent=draw(st.sampled_from([None, None, 1, 2, 3])),
-        pace=draw(st.sampled_from([1, 1, 3, 6])),
+        max_concurrent=draw(st.sampled_from([None, None, 4, 6] if ordinary else [None, None, 1, 2, 3])),
+        pace=draw(st.sampled_from([2, 6, 12] if ordinary else [1, 1, 3, 6])),
+        ordinary=ordinary,
+        announces=draw(sometimes(3)),
     )
 
 
@@ -116,7 +127,7 @@ def _declared(window, setup, ledger):
     )
 
 
-def build_limiter(setup, ledger, url, namespace, clock, old):
+def build_limiter(setup, ledger, url, namespace, clock, old, events):
     """Its ceiling functions and `exempt` look at the model's tables, as an application's look at its own."""
     return Limiter(
         url,
@@ -131,6 +142,8 @@ def build_limiter(setup, ledger, url, namespace, clock, old):
         prices=PRICES,
         exempt=lambda who: who.user in ledger.exempt,
         dedupe_for=timedelta(milliseconds=setup.dedupe),
+        thresholds=THRESHOLDS,
+        on_threshold=events.append if setup.announces else None,
         timeout=60,
         namespace=namespace,
         clock=clock,

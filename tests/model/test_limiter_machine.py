@@ -1,9 +1,29 @@
 from tests.model.limiter_machine import LimiterMachine
 from tests.model.running import run
 
+# Without these, a run that passes would say little.
+MUST_COME_UP = [
+    "a refusal opened a window",
+    "booked across a reset",
+    "charge repeated",
+    "debt changed late",
+    "estimate refunded",
+    "hold revived",
+    "lease lapsed that very millisecond",
+    "read: a day that is not 24 hours long",
+    "refused: reserve",
+    "settled after its estimate was billed",
+    "shortcut: admitted",
+    "shortcut: turn ended: leave",
+    "shortcut: turn ended: settle",
+    "threshold events",
+    "wait: admitted at its end",
+]
+
 
 def test_the_limiter_agrees_with_the_model_on_one_server(server, capsys):
-    run(lambda tally: LimiterMachine([server], tally), 4000, capsys)
+    tally = run(lambda tally: LimiterMachine([server], tally), 4000, capsys)
+    assert [case for case in MUST_COME_UP if not tally[case]] == []
 
 
 def test_the_limiter_agrees_with_the_model_on_a_cluster(cluster, capsys):
