@@ -33,7 +33,7 @@ end
 function server.read(command, key, ...)
   local reply = pcall_redis(command, key, ...)
   if reply and reply.err then
-    server.refuse(key, "cannot be read as part of a ledger: " .. reply.err)
+    server.refuse(key, "cannot be read as part of a ledger: " .. tostring(reply.err))
   end
   return reply
 end

@@ -1,0 +1,147 @@
+import gc
+from decimal import Decimal
+
+import pytest
+
+from redislimits import Calendar, FirstUse, Rolling, Total, TurnRules, Usage
+from tests.limiter.common import admits, chunk, refusal, spend
+from tests.servers import wait_until
+
+PROMPT = "word " * 80  # about 100 tokens
+
+
+def test_a_reservation_counts_until_its_turn_settles(make):
+    limiter = make(Calendar("day", usd=1), Rolling("1h", tokens=100, scope="service"))
+    turn = limiter.begin("anna", reserve_usd="0.6", reserve_tokens=70)
+    day, hour = limiter.spending("anna").windows
+    assert (day.held_usd, day.remaining_usd, day.state) == (Decimal("0.6"), Decimal("0.4"), "ok")
+    assert (hour.held_tokens, hour.remaining_tokens) == (70, 30)
+    for refused in refusal(limiter, reserve_usd="0.41"), refusal(limiter, "ben", reserve_tokens=31):
+        assert (refused.reason, refused.retry_after) == ("reserve", 1)
+    assert admits(limiter, reserve_usd="0.4", reserve_tokens=30)
+    turn.record(usd="0.1")
+    assert turn.settle()["day"].remaining_usd == Decimal("0.9")
+
+
+def test_a_full_hold_refuses_even_a_turn_that_reserves_nothing(make):
+    limiter = make(Total(usd=1))
+    turn = limiter.begin("anna", reserve_usd=1)
+    assert refusal(limiter).reason == "reserve"
+    turn.cancel()
+
+
+def test_too_little_left_waits_for_the_window(make):
+    limiter = make(FirstUse("5h", usd=1), turn=TurnRules(min_remaining_usd="0.25"))
+    assert spend(limiter, usd="0.75").state == "ok"
+    reading = spend(limiter, usd="0.01")["5h"]
+    assert (reading.state, reading.reason) == ("exhausted", "reserve")
+    refused = refusal(limiter)
+    assert (refused.reason, refused.retry_after) == ("reserve", 5 * 3600)
+
+
+def test_turns_that_raise_give_back_their_concurrency_slots(make):
+    limiter = make(Total(usd=100), turn=TurnRules(max_concurrent=10))
+    turns = [limiter.begin("anna", reserve_usd=1) for _ in range(10)]
+    refused = refusal(limiter)
+    assert (refused.reason, refused.retry_after, refused.window_id) == ("concurrency", 1, None)
+    assert admits(limiter, "ben")
+    for turn in turns:
+        with pytest.raises(ZeroDivisionError), turn:
+            raise ZeroDivisionError
+    reading = limiter.spending("anna")["total"]
+    assert (reading.held_usd, reading.spent_usd) == (0, 0)
+    assert admits(limiter)
+
+
+def test_the_gravest_reason_is_given(make):
+    limiter = make(Total(usd=2), Rolling("1h", tokens=5), turn=TurnRules(max_concurrent=1))
+    turn = limiter.begin("anna", reserve_usd=1)
+    assert refusal(limiter).reason == "concurrency"
+    assert refusal(limiter, reserve_usd=2).reason == "reserve"
+    limiter.charge(Usage(5), user="anna", model="m")
+    assert refusal(limiter, reserve_usd=2).reason == "exhausted"
+    limiter.set_user_settings("anna", blocked=True)
+    assert refusal(limiter).reason == "blocked"
+    turn.cancel()
+
+
+def test_polling_does_not_keep_a_dead_replicas_hold_alive(make, clock):
+    rules = TurnRules(lease="2s", max_concurrent=1)
+    dead, limiter = make(Total(usd=1), turn=rules), make(Total(usd=1), turn=rules)
+    dead.begin("anna", reserve_usd=1)
+    dead.close()
+    for _ in range(4):
+        assert not admits(limiter)
+        clock.advance(0.499)
+    clock.set("2026-01-01T00:00:03Z")
+    assert admits(limiter, reserve_usd=1)
+
+
+def test_a_live_turn_keeps_its_hold_for_three_leases(make, clock, backend):
+    limiter = make(Total(usd=1), turn=TurnRules(lease="60ms"))
+    turn = limiter.begin("anna", reserve_usd=1)
+
+    def lease():
+        return backend.client.hget(backend.key("{user:anna}:holds"), "lease")
+
+    for _ in range(5):
+        clock.advance("40ms")
+        wait_until(lambda: lease().startswith(str(round(clock() * 1000) + 60)), "a background checkpoint")
+        assert limiter.spending("anna")["total"].held_usd == 1
+    turn.cancel()
+
+
+def test_a_turn_that_was_dropped_or_is_an_hour_old_is_not_renewed(make, clock):
+    limiter = make(Total(usd=9), turn=TurnRules(lease="60ms"))
+    old = limiter.begin("anna", reserve_usd=1)
+    clock.advance("1h")
+    limiter.begin("anna", reserve_usd=1)
+    gc.collect()
+    wait_until(lambda: not limiter._keeper.turns, "the keeper to let go")
+    clock.advance("60ms")
+    assert limiter.spending("anna")["total"].held_usd == 0
+    old.cancel()
+
+
+def test_a_checkpoint_holds_the_larger_of_spend_and_reservation(make):
+    limiter = make(Total(usd=9))
+    with limiter.turn("anna", reserve_usd=2) as turn:
+        for usd, held in (1, 2), (2, 3):
+            turn.record(usd=usd)
+            turn.checkpoint()
+            assert limiter.spending("anna")["total"].held_usd == held
+
+
+def test_a_lapse_charges_the_last_checkpoint_once_and_a_late_settle_only_the_rest(make, clock):
+    limiter = make(Total(usd=9), Rolling("1h", usd=9, scope="service"))
+    turn = limiter.begin("anna", reserve_usd=5)
+    turn.record(usd=2)
+    turn.checkpoint()
+    clock.advance("1m")
+    for _ in range(2):
+        assert [(each.spent_usd, each.held_usd) for each in limiter.spending("anna").windows] == [(2, 0)] * 2
+    turn.record(usd=1)
+    assert [each.spent_usd for each in turn.settle().windows] == [3, 3]
+    assert [(entry.usd, entry.estimated) for entry in limiter.history("anna")] == [(1, False), (2, True)]
+
+
+def test_the_first_checkpoint_is_the_prompt_and_no_text_reaches_redis(make, clock, backend):
+    limiter = make(Total(usd=9))
+    turn = limiter.begin("anna", model="m", prompt=PROMPT)
+    quiet = limiter.begin("ben", model="m", prompt=PROMPT)
+    next(turn.stream([chunk("word word"), chunk("word")]))
+    turn.checkpoint()
+    assert "word" not in str(backend.dump())
+    clock.advance("1m")
+    tokens = [limiter.spending(user)["total"].spent_tokens for user in ("ben", "anna")]
+    assert 80 <= tokens[0] < tokens[1] <= 130
+    turn.settle(), quiet.settle()
+
+
+def test_lapsed_holds_are_booked_a_batch_at_a_time(make, clock):
+    dead, limiter = make(Total(usd=100)), make(Total(usd=100))
+    for _ in range(50):
+        dead.begin("anna", reserve_usd=1)
+    dead.close()
+    clock.advance("1m")
+    assert [limiter.spending("anna")["total"].held_usd for _ in range(3)] == [30, 10, 0]
