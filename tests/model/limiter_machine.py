@@ -262,6 +262,15 @@ class LimiterMachine(RuleBasedStateMachine):
         self.tally[f"turn ended: {how}"] += 1
         check_spending(self.model, turn.caller, spending, turn.plan)
 
+    def business_as_usual(self, caller, nth):
+        """Where turns are to be ordinary, one follows each operator's call, which the shortcut must heed."""
+        self.read(caller)
+        if self.setup.ordinary:
+            if running := self.try_to_begin(caller, Request(nth % 4)):
+                self.record(running, ("priced", nth))
+                self.finish(running, "leave" if nth % 2 else "settle")
+            self.read(caller)
+
     @rule(move=moves, caller=callers, request=requests, prompt=prompts, nameless=sometimes(8))
     def begin(self, move, caller, request, prompt, nameless):
         self.step(move)
@@ -338,7 +347,7 @@ class LimiterMachine(RuleBasedStateMachine):
             self.model.reset(window, caller)
             self.thresholds.reset(window, caller)
             self.tally["reset"] += 1
-        self.read(caller)
+        self.business_as_usual(caller, nth)
 
     @rule(move=moves, caller=callers, nth=picks, which=picks, ceiling=ceilings, back=sometimes(3))
     def change_a_ceiling(self, move, caller, nth, which, ceiling, back):
@@ -357,7 +366,7 @@ class LimiterMachine(RuleBasedStateMachine):
         elif window.by_function:
             self.model.by_function[key] = window.ceilings[unit] if back else ceiling
             self.tally["ceiling: by function"] += 1
-        self.read(caller)
+        self.business_as_usual(caller, nth)
 
     @rule(move=moves, caller=callers, blocked=sometimes(6), exempt=sometimes(6))
     def block_or_exempt(self, move, caller, blocked, exempt):
@@ -366,7 +375,7 @@ class LimiterMachine(RuleBasedStateMachine):
         assert self.replicas[caller.old].set_user_settings(caller.user, blocked=blocked).blocked == blocked
         for group, member in (self.model.blocked, blocked), (self.model.exempt, exempt):
             (group.add if member else group.discard)(caller.user)
-        self.read(caller)
+        self.business_as_usual(caller, 3)
 
     @rule(move=moves, crowd=sometimes(25))
     def audit(self, move, crowd):
