@@ -100,6 +100,9 @@ function holds.delete(self, id, hold)
     call("HDEL", self.key, "turn:" .. id)
     call("ZREM", self.leases_key, id)
     save(self)
+  elseif self.lease then -- the leases key was neither used nor checked
+    call("DEL", self.key)
+    self.is_old, self.lease = nil, nil
   else
     call("DEL", self.key, self.leases_key)
     self.is_old = nil

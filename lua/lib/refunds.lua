@@ -26,7 +26,7 @@ local function return_message(subject, hold, now)
     call("ZADD", key, text(hold.message), text(hold.message))
     call("ZREMRANGEBYRANK", key, "0", text(-MOST_RETURNED - 1))
     server.keep(key, notes.width, true)
-    counters.edit(subject.hash, "log").returned = 1
+    counters.edit(subject.hash, "log").returned = math.max(now, subject.log.head.at)
   end
 end
 

@@ -15,13 +15,18 @@ local function is_lasting(state)
   return false
 end
 
+-- Whether an open turn needs these counters, however late it is booked: for its debt, or to see a reset.
+local function awaits_turns(state)
+  return state.limit_usd or state.limit_tokens or (state.reset_at and not state.ends)
+end
+
 -- Drops ended periods that nothing refers to, such as those of a window that was removed.
 -- Returns whether any of the rest must last.
 function retention.tidy(subject, now)
   local open = subject.holds.records > 0
   local lasting = open and subject.lasting or false -- an open turn may yet add debt, however late
   for name, group in pairs(subject.hash.groups) do
-    if is_lasting(group) or (open and name ~= "log" and group.reset_at and not group.ends) then
+    if is_lasting(group) or (open and name ~= "log" and awaits_turns(group)) then
       lasting = true
     elseif group.ends and group.ends + server.SLACK < now and not subject.turns_are_open then
       counters.replace(subject.hash, name, nil)

@@ -3,6 +3,7 @@
 -- In the subject's hash, the group "log" has the widest window that any replica has asked for,
 -- and a window's own group has its baseline: the running totals at its last reset.
 -- A cancelled turn's message stays in the log, and its running number joins the `returned` set.
+-- "log:returned" is when that last happened.
 local counters = require("lib.counters")
 local log = require("lib.log")
 local server = require("lib.server")

@@ -1,8 +1,8 @@
 -- Admits and settles the ordinary turn faster, by reading only the counters that it needs.
 --
 -- A turn is ordinary if it fits, its periods are open, and nothing else is going on: no settings,
--- carry_overrun, lapsed lease, threshold, recent reset or expiry to renew. For any other, these
--- functions return nil before they write, and the general path runs. Both give the same readings.
+-- carry_overrun, lapsed lease, threshold, expiry to renew, or recent reset or returned message. For any
+-- other, these functions return nil before they write, and the general path runs, with the same result.
 local ceilings = require("lib.ceilings")
 local holds = require("lib.holds")
 local journal = require("lib.journal")
@@ -27,7 +27,8 @@ local function open(subject, keys, first, id, now)
   end
   if subject.width then
     local slots = log.load(keys[first + 3])
-    if not slots.head.member or width < subject.width or root[6] or root[7] and root[7] + 2 * width > now then
+    if not slots.head.member or width < subject.width
+      or root[6] and root[6] + 2 * width > now or root[7] and root[7] + 2 * width > now then
       return nil
     end
     subject.log, slots.width, slots.cursor = slots, width, root[5] and root[5] + 0

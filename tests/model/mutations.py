@@ -19,6 +19,7 @@ LIMITER, STORE, THINNING = (
     f"tests/model/test_{name}.py" for name in ("limiter_machine", "store_machine", "thinned_log")
 )
 SUITE = ["tests/model", "tests/store", "tests/limiter"]
+SUITE += [f"--ignore=tests/limiter/test_{slow}.py" for slow in ("trace", "races")]
 
 # By name: the tests to try first, text that is in one place in lua/, and what it becomes.
 MUTATIONS = {

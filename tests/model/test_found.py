@@ -156,3 +156,34 @@ def test_a_wider_rolling_window_does_not_count_all_that_was_ever_spent(make, clo
         clock.advance("12h")
         old.charge(Usage(1), user="anna")
     assert 1 <= new.spending("anna")["7d"].spent_tokens <= 14
+
+
+def test_a_replica_without_the_window_leaves_its_counters_for_an_open_turn(make, days_pass):
+    new = make(Rolling("1h", tokens=99), Calendar("day", tokens=10, carry_overrun=True))
+    new.begin("anna", prompt=prompt(25))
+    make(Rolling("1h", tokens=99)).spending("anna")
+    days_pass(40)
+    assert new.spending("anna")["day"].spent_tokens == 0
+
+
+def test_a_settle_leaves_alone_a_leases_key_that_is_not_the_ledgers(make, server, namespace):
+    turn = make(Rolling("1h", tokens=99)).begin("anna")
+    server.client.set(key := f"{namespace}:{{user:anna}}:leases", "someone else's")
+    turn.record(Usage(3))
+    assert turn.settle()["1h"].spent_tokens == 3
+    assert server.client.get(key) == "someone else's"
+
+
+def test_turns_take_the_shortcut_again_once_a_returned_message_is_old(make, server, clock):
+    def hashes_read():
+        return server.client.info("commandstats")["cmdstat_hgetall"]["calls"]
+
+    limiter = make(Rolling("1m", messages=9))
+    limiter.begin("anna").cancel()
+    for wait, is_short in ("59s", False), ("61s", True):
+        clock.advance(wait)
+        before = hashes_read()
+        with limiter.turn("anna") as turn:
+            turn.record(Usage(1))
+        assert (hashes_read() == before) == is_short
+        assert limiter.spending("anna")["1m"].spent_messages == 1
