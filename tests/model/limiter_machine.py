@@ -113,7 +113,8 @@ class LimiterMachine(RuleBasedStateMachine):
     def step(self, move):
         self.tally["steps"] += 1
         self.between_steps = False
-        kind, amount, offset = STAY if next(self.steps) % self.setup.pace else move
+        waits = next(self.steps) % self.setup.pace and not (self.setup.ordinary and move[0] == "lease")
+        kind, amount, offset = STAY if waits else move
         before = self.model.now
         if kind == "by":
             self.model.now += amount
@@ -264,12 +265,11 @@ class LimiterMachine(RuleBasedStateMachine):
 
     def business_as_usual(self, caller, nth):
         """Where turns are to be ordinary, one follows each operator's call, which the shortcut must heed."""
-        self.read(caller)
-        if self.setup.ordinary:
-            if running := self.try_to_begin(caller, Request(nth % 4)):
-                self.record(running, ("priced", nth))
+        if self.setup.ordinary and (running := self.try_to_begin(caller, Request(nth % 4))):
+            self.record(running, ("priced", nth))
+            if nth % 3:  # the others stay open, for their leases to lapse
                 self.finish(running, "leave" if nth % 2 else "settle")
-            self.read(caller)
+        self.read(caller)
 
     @rule(move=moves, caller=callers, request=requests, prompt=prompts, nameless=sometimes(8))
     def begin(self, move, caller, request, prompt, nameless):

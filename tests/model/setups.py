@@ -98,7 +98,7 @@ def setups(draw):
         ],
         start=instant(datetime.fromisoformat(start)),
         zone=zone,
-        lease=draw(st.sampled_from(LEASES)),
+        lease=LEASES[0] if ordinary else draw(st.sampled_from(LEASES)),
         dedupe=draw(st.sampled_from([HOUR, 2 * DAY])),
         min_remaining=draw(st.sampled_from([0, 0, 0, 3])),
         max_concurrent=draw(st.sampled_from([None, None, 4, 6] if ordinary else [None, None, 1, 2, 3])),
