@@ -1,0 +1,28 @@
+PYTHON ?= python3
+
+.PHONY: demo test lint bench
+
+demo: .venv-demo/installed
+	.venv-demo/bin/redislimits demo
+
+test: .venv/installed
+	.venv/bin/pytest -n 2 --dist worksteal
+
+lint: .venv/installed
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+	luacheck --quiet lua
+
+bench: .venv-bench/installed
+	.venv-bench/bin/python -m benchmarks
+
+.venv/installed: EXTRAS = [test,lint]
+.venv-bench/installed: EXTRAS = [bench]
+
+%/installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: try make PYTHON=python3.11")'
+	$(PYTHON) -m venv $*
+	$*/bin/pip install --quiet --disable-pip-version-check --no-compile --editable '.$(EXTRAS)'
+	@touch $@
