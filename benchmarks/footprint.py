@@ -1,0 +1,49 @@
+"""Memory for each user, and the longest that one script keeps Redis busy."""
+
+import contextlib
+from collections.abc import Iterator
+
+from benchmarks.workload import WINDOWS, take_turn
+from redislimits import Limiter
+from redislimits.testing import ManualClock
+from tests.servers import Server
+
+
+def bytes_per_user(server: Server, users: int, turns: int) -> float:
+    """The growth of Redis's `used_memory`. Each user's turns are ten minutes apart."""
+    clock = ManualClock()
+    with Limiter(server.url, WINDOWS, clock=clock) as limiter:
+        take_turn(limiter, "first")
+        server.client.flushall()
+        before = server.client.info("memory")["used_memory"]
+        for _ in range(turns):
+            clock.advance("10m")
+            for number in range(users):
+                take_turn(limiter, f"user{number}")
+        return (server.client.info("memory")["used_memory"] - before) / users
+
+
+@contextlib.contextmanager
+def slowest(server: Server, found: dict[str, float], name: str) -> Iterator[None]:
+    """Put the slowest script of the block in `found`, in milliseconds, from SLOWLOG."""
+    server.client.config_set("slowlog-log-slower-than", 100, "slowlog-max-len", 100_000)
+    server.client.slowlog_reset()
+    yield
+    server.client.config_set("slowlog-log-slower-than", -1)
+    entries = server.client.execute_command("SLOWLOG", "GET", -1, NEVER_DECODE=True)
+    found[name] = max((entry[2] for entry in entries if entry[3][0].startswith(b"EVAL")), default=100) / 1000
+    server.client.slowlog_reset()
+
+
+def lapse(server: Server, holds: int, found: dict[str, float]) -> None:
+    """A replica dies with this many turns open, each with an estimate to bill."""
+    clock = ManualClock()
+    with Limiter(server.url, WINDOWS, namespace="lapse", clock=clock) as dead:
+        for _ in range(holds):
+            clock.advance(0.001)
+            dead.begin("anna", model="gpt-4o", prompt="Hello " * 100, reserve_usd="0.05")
+    with Limiter(server.url, WINDOWS, namespace="lapse", clock=clock) as limiter:
+        clock.advance("2m")
+        with slowest(server, found, f"{holds:,} lapsed holds"):
+            while limiter.spending("anna")["5h"].held_usd:
+                take_turn(limiter, "anna")
