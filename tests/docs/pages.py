@@ -1,0 +1,27 @@
+"""Reads and runs the examples on a page of the manual."""
+
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def blocks(page, language):
+    """The code blocks, less those that say which other test runs them."""
+    found = re.findall(rf"^(<!-- tested in .*\n)?```{language}\n((?s:.*?))^```", read(page), re.MULTILINE)
+    return [code for elsewhere, code in found if not elsewhere]
+
+
+def read(page):
+    return (ROOT / page).read_text("utf-8")
+
+
+def run_python(page, url):
+    """Run the page's Python in order, and the tests that it defines. Returns its names."""
+    names, examples = {}, blocks(page, "python")
+    assert examples
+    for code in examples:
+        exec(compile(re.sub(r"redis://localhost:6379(/0)?", url, code), page, "exec"), names)
+    for name in [name for name in names if name.startswith("test_")]:
+        names[name]()
+    return names
