@@ -8,16 +8,16 @@ from rich.text import Text
 
 from redislimits.cli.output import Line, shell, span, styled
 from redislimits.cli.scanning import scan
-from redislimits.cli.session import HOLDS, LEASES, RETURNED, Session
+from redislimits.cli.session import Session
 from redislimits.ledger import keys
 from redislimits.ledger.ledger import text
 
 _MEANINGS = {
     "": "the windows' counters",
-    HOLDS: "open turns, and what they hold",
-    LEASES: "when each open turn's lease lapses",
+    keys.HOLDS: "open turns, and what they hold",
+    keys.LEASES: "when each open turn's lease lapses",
     keys.LOG: "running totals by time, for rolling windows",
-    RETURNED: "messages given back to rolling windows",
+    keys.RETURNED: "messages given back to rolling windows",
     keys.RECEIPTS: "recent writes, so that a retry applies once",
     keys.JOURNAL: "every charge, newest first",
     keys.SETTINGS: "the block and personal ceilings",

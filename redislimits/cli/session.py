@@ -23,7 +23,6 @@ from redislimits.policy.who import Scopes
 
 AnyLimiter = Limiter | AsyncLimiter
 
-HOLDS, LEASES, _, RETURNED = keys.SIBLINGS
 
 # An application's timeout suits its own network; an operator may be much further away.
 _TIMEOUT = 5.0
@@ -129,7 +128,7 @@ class Session:
 
     def running(self, user: str | None) -> int:
         """The turns that count against `max_concurrent`. Read the spending first: it frees lapsed ones."""
-        return int(self.ask("HGET", keys.user(self.namespace, user) + HOLDS, "running") or 0)
+        return int(self.ask("HGET", keys.user(self.namespace, user) + keys.HOLDS, "running") or 0)
 
     def has_keys(self, user: str | None) -> bool:
         home = keys.user(self.namespace, user)

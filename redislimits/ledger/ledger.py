@@ -170,7 +170,8 @@ class Ledger:
         message = self.wire.describe(error)
         if isinstance(error, errors.ResponseError):
             if refusal := re.search(r"<<(.*)>>", message):  # see server.refuse in lua/lib
-                return LedgerError(f"Nothing was written: the key {refusal[1]}")
+                where = " to this slot" if self.wire.clustered else ""
+                return LedgerError(f"Nothing was written{where}: the key {refusal[1]}")
             if "WRONGTYPE" in message or (script and "user_script" in message):
                 return LedgerError(script.locate(message) if script else message)
         return LedgerUnavailable(f"Redis is unavailable ({message})")

@@ -82,40 +82,11 @@ async def _tell(callback: Callable[[ThresholdEvent], Any], event: ThresholdEvent
         log.exception("on_threshold failed for %r", event)
 
 
-class AsyncLimiter(BaseLimiter):
+class AsyncLimiter(BaseLimiter[AsyncTurn]):
     """`Limiter`, awaited. One instance serves all tasks of an event loop. Callbacks may be coroutines."""
 
     _task: "asyncio.Task[None] | None" = None
-
-    def turn(
-        self,
-        user: Id | None = None,
-        chat: Id | None = None,
-        *,
-        scopes: Scopes | None = None,
-        model: str | None = None,
-        provider: str | None = None,
-        prompt: object = None,
-        reserve_usd: Money = 0,
-        reserve_tokens: int = 0,
-        message: bool = True,
-        check: bool = True,
-    ) -> AsyncTurn:
-        turn = AsyncTurn(
-            self._keeper,
-            user,
-            chat,
-            scopes,
-            model,
-            provider,
-            prompt,
-            reserve_usd,
-            reserve_tokens,
-            message,
-            check,
-        )
-        turn._wire = self._wire
-        return turn
+    _turn_class = AsyncTurn
 
     async def begin(
         self,
@@ -131,20 +102,10 @@ class AsyncLimiter(BaseLimiter):
         message: bool = True,
         check: bool = True,
     ) -> AsyncTurn:
-        turn = AsyncTurn(
-            self._keeper,
-            user,
-            chat,
-            scopes,
-            model,
-            provider,
-            prompt,
-            reserve_usd,
-            reserve_tokens,
-            message,
-            check,
-        )
-        turn._wire = self._wire
+        turn = self.turn(
+            user, chat, scopes=scopes, model=model, provider=provider, prompt=prompt,
+            reserve_usd=reserve_usd, reserve_tokens=reserve_tokens, message=message, check=check,
+        )  # fmt: skip
         return await turn.__aenter__()
 
     async def charge(

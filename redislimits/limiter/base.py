@@ -6,7 +6,7 @@ import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
-from typing import Any, Literal, Self
+from typing import Any, Generic, Literal, Self, TypeVar
 
 from redislimits.ledger import keys
 from redislimits.ledger.ledger import new_id
@@ -17,6 +17,7 @@ from redislimits.limiter.desk import Desk
 from redislimits.limiter.events import ThresholdEvent
 from redislimits.limiter.keeper import Keeper
 from redislimits.limiter.tab import label
+from redislimits.limiter.turn import BaseTurn
 from redislimits.policy.amounts import Money
 from redislimits.policy.durations import Duration
 from redislimits.policy.options import Options
@@ -27,7 +28,9 @@ from redislimits.policy.who import Id, Scopes, Who, identifier
 from redislimits.policy.windows import Window
 from redislimits.pricing import Price, Usage
 
-_limiters: "weakref.WeakSet[BaseLimiter]" = weakref.WeakSet()
+TurnType = TypeVar("TurnType", bound=BaseTurn)
+
+_limiters: "weakref.WeakSet[BaseLimiter[Any]]" = weakref.WeakSet()
 
 
 @atexit.register
@@ -38,7 +41,9 @@ def _at_exit() -> None:
             limiter._keeper.backlog.abandon("the process ended before it could be booked")
 
 
-class BaseLimiter:
+class BaseLimiter(Generic[TurnType]):
+    _turn_class: type[TurnType]
+
     def __init__(
         self,
         redis: Any,
@@ -98,6 +103,26 @@ class BaseLimiter:
     def __repr__(self) -> str:
         policy = self._desk.policy
         return f"<{type(self).__name__} namespace={policy.options.namespace!r} windows={list(policy.by_id)}>"
+
+    def turn(
+        self,
+        user: Id | None = None,
+        chat: Id | None = None,
+        *,
+        scopes: Scopes | None = None,
+        model: str | None = None,
+        provider: str | None = None,
+        prompt: object = None,
+        reserve_usd: Money = 0,
+        reserve_tokens: int = 0,
+        message: bool = True,
+        check: bool = True,
+    ) -> TurnType:
+        """A turn for `with`: it is admitted on entry, and settles on exit."""
+        return self._turn_class(
+            self._keeper, user, chat, scopes, model, provider, prompt,
+            reserve_usd, reserve_tokens, message, check,
+        )  # fmt: skip
 
     def price(self, usage: object, *, model: str | None = None, provider: str | None = None) -> Decimal:
         """What this usage costs in dollars, unrounded. Raises `UnpricedModel`."""

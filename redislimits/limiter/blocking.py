@@ -91,39 +91,10 @@ def _tell(callback: Callable[[ThresholdEvent], Any], event: ThresholdEvent) -> N
         log.exception("on_threshold failed for %r", event)
 
 
-class Limiter(BaseLimiter):
+class Limiter(BaseLimiter[Turn]):
     """Keeps turns inside their windows' ceilings. One instance serves all of a process's threads."""
 
-    def turn(
-        self,
-        user: Id | None = None,
-        chat: Id | None = None,
-        *,
-        scopes: Scopes | None = None,
-        model: str | None = None,
-        provider: str | None = None,
-        prompt: object = None,
-        reserve_usd: Money = 0,
-        reserve_tokens: int = 0,
-        message: bool = True,
-        check: bool = True,
-    ) -> Turn:
-        """A turn for `with`: it is admitted on entry, and settles on exit."""
-        turn = Turn(
-            self._keeper,
-            user,
-            chat,
-            scopes,
-            model,
-            provider,
-            prompt,
-            reserve_usd,
-            reserve_tokens,
-            message,
-            check,
-        )
-        turn._wire = self._wire
-        return turn
+    _turn_class = Turn
 
     def begin(
         self,
@@ -140,20 +111,10 @@ class Limiter(BaseLimiter):
         check: bool = True,
     ) -> Turn:
         """Admit a turn now, or raise `LimitExceeded`."""
-        turn = Turn(
-            self._keeper,
-            user,
-            chat,
-            scopes,
-            model,
-            provider,
-            prompt,
-            reserve_usd,
-            reserve_tokens,
-            message,
-            check,
-        )
-        turn._wire = self._wire
+        turn = self.turn(
+            user, chat, scopes=scopes, model=model, provider=provider, prompt=prompt,
+            reserve_usd=reserve_usd, reserve_tokens=reserve_tokens, message=message, check=check,
+        )  # fmt: skip
         return turn.__enter__()
 
     def charge(

@@ -18,7 +18,7 @@ from redislimits.pricing import Price
 if TYPE_CHECKING:
     from redislimits.limiter.base import BaseLimiter
 
-L = TypeVar("L", bound="BaseLimiter")
+L = TypeVar("L", bound="BaseLimiter[Any]")
 V = TypeVar("V", bound=Validated)
 
 _FUNCTIONS = ("exempt", "on_threshold", "clock")

@@ -49,7 +49,7 @@ class BaseTurn:
         if not (isinstance(message, bool) and isinstance(check, bool)):
             raise TypeError("message and check must be True or False")
         self.id = new_id()
-        self._keeper, self._desk = keeper, keeper.desk
+        self._keeper, self._desk, self._wire = keeper, keeper.desk, keeper.desk.ledger.wire
         self._caller = Caller(self._desk.policy, user, chat, scopes, spends=True)
         self._tab = self._desk.tab(label(model, "model"), label(provider, "provider"))
         self._prompt_tokens = 0 if prompt is None else estimate_tokens(prompt)
