@@ -110,11 +110,11 @@ class LimiterMachine(RuleBasedStateMachine):
         has_orgs = any(window.scope == "org" for window in self.setup.windows_on(caller.old))
         return {"user": caller.user, "chat": caller.chat, "scopes": {"org": caller.org} if has_orgs else None}
 
-    def step(self, move):
+    def step(self, move, paced=True):
         self.tally["steps"] += 1
         self.between_steps = False
         waits = next(self.steps) % self.setup.pace and not (self.setup.ordinary and move[0] == "lease")
-        kind, amount, offset = STAY if waits else move
+        kind, amount, offset = STAY if waits and paced else move
         before = self.model.now
         if kind == "by":
             self.model.now += amount
@@ -291,6 +291,18 @@ class LimiterMachine(RuleBasedStateMachine):
                 self.record(running, use)
                 self.finish(running, how)
             self.read(caller)
+
+    @rule(move=moves, caller=callers, nth=picks, really=sometimes(2), cancel=st.booleans())
+    def outlive_a_lease(self, move, caller, nth, really, cancel):
+        self.step(STAY)
+        running = self.try_to_begin(caller, Request(nth % 3, check=False), prompt=2 * nth + 1)
+        if really:
+            self.step(("by", self.setup.lease, 0), paced=False)
+        self.business_as_usual(caller, nth)
+        self.step(move)
+        if cancel and running in self.running:
+            self.finish(running, "cancel")
+        self.read(caller)
 
     @rule(move=moves, nth=picks, use=st.none() | uses)
     def checkpoint(self, move, nth, use):

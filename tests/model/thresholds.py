@@ -1,20 +1,34 @@
-"""Audits the threshold events of a whole run. They arrive on another thread, so not step by step."""
+"""Checks that each threshold is announced by the call that crosses it, and once a period."""
 
 from collections import Counter, defaultdict
-from itertools import combinations
 
 from tests.model.calendars import instant
 from tests.model.ledger import Caller, owner_of
+from tests.servers import wait_until
 
 THRESHOLDS = (0.5, 1)
 
 
+def _same_period(window, start, other):
+    return abs(start - other) < window.width if window.kind == "rolling" else start == other
+
+
 class Thresholds:
     def __init__(self, ledger):
-        self.ledger, self.events, self.due, self.resets = ledger, [], set(), Counter()
+        self.ledger, self.events, self.resets = ledger, [], Counter()
+        self.windows = {window.id: window for window in ledger.setup.windows}
 
-    def wrote(self, turn):
-        """Whatever stands crossed where this turn has just written must have been announced."""
+    def _fired(self):
+        """The start of each event's period, by owner, window, unit and threshold."""
+        fired = defaultdict(list)
+        for event in self.events[:]:
+            assert event.share >= event.threshold
+            owner = owner_of(event.scope, Caller(event.user, event.chat, event.scopes.get("org")))
+            key = owner, self.windows[event.window_id], event.unit, event.threshold
+            fired[key].append(event.start and instant(event.start))
+        return fired
+
+    def _crossed(self, turn):
         ledger, caller = self.ledger, turn.caller
         for window, _, meter in ledger.windows_of(caller):
             if turn.places[window] is not meter.place(ledger.now):
@@ -22,31 +36,29 @@ class Thresholds:
             for unit, ceiling in ledger.ceilings(window, caller.user, turn.plan).items():
                 for share in THRESHOLDS:
                     if ceiling and meter.spent(unit, ledger.now) / ceiling >= share:
-                        key = owner_of(window.scope, caller), window, unit, share
-                        self.due.add((key, meter.span(ledger.now)[0]))
+                        yield (owner_of(window.scope, caller), window, unit, share), meter.span(ledger.now)[0]
+
+    def wrote(self, turn):
+        """Whatever stands crossed where this turn has just written must be announced, by another thread."""
+
+        def all_announced():
+            fired = self._fired()
+            return all(
+                any(_same_period(key[1], start, each) for each in fired[key]) for key, start in crossed
+            )
+
+        if self.ledger.setup.announces and (crossed := list(self._crossed(turn))):
+            wait_until(all_announced, f"the events of {crossed}", seconds=10)
 
     def reset(self, window, caller):
         self.resets[owner_of(window.scope, caller), window] += 1
 
     def audit(self):
-        windows, fired = {window.id: window for window in self.ledger.setup.windows}, defaultdict(list)
-        for event in self.events:
-            assert event.share >= event.threshold
-            owner = owner_of(event.scope, Caller(event.user, event.chat, event.scopes.get("org")))
-            key = owner, windows[event.window_id], event.unit, event.threshold
-            fired[key].append(event.start and instant(event.start))
+        """Call once the limiters have closed, and so delivered every event."""
         self.ledger.tally["threshold events"] += len(self.events)
-
-        for key, start in self.due:
-            assert any(_same_period(key[1], start, each) for each in fired[key]), f"{key} never fired"
-        for key, starts in fired.items():
-            repeats = {
-                j
-                for i, j in combinations(range(len(starts)), 2)
-                if _same_period(key[1], starts[i], starts[j])
-            }
-            assert len(repeats) <= self.resets[key[:2]], f"{key} fired again"
-
-
-def _same_period(window, start, other):
-    return abs(start - other) < window.width if window.kind == "rolling" else start == other
+        for key, starts in self._fired().items():
+            repeats = sum(
+                any(_same_period(key[1], start, earlier) for earlier in starts[:n])
+                for n, start in enumerate(starts)
+            )
+            assert repeats <= self.resets[key[:2]], f"{key} fired again"
