@@ -214,7 +214,7 @@ class Sentinel:
     def cut_replication(self):
         """Until the next failover."""
         self.standby.client.config_set("masterauth", "wrong")
-        self.primary.client.client_kill_filter(_type="replica")
+        self.primary.client.execute_command("CLIENT", "KILL", "TYPE", "replica")
 
     def fail_over(self):
         """Kills the primary, has the standby promoted, and brings the primary back as the standby."""

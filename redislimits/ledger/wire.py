@@ -21,7 +21,7 @@ _TIMEOUTS = (TimeoutError, redis.TimeoutError)
 _TURNED_DOWN = (redis.ResponseError, redis.exceptions.ClusterError)  # the latter after too many redirects
 # What a client that retries by itself may hear after a try that ran, from a server that changed roles.
 _ROLE_CHANGES = (redis.ReadOnlyError, redis.exceptions.ClusterError)
-# When one call fails, cluster and Sentinel clients may close the connections that others are using.
+# When one call fails, cluster and Sentinel clients may close or forget what other calls are using.
 _CLOSED_UNDERFOOT = (AttributeError, LookupError, ValueError)
 _URL_HELP = "use redis://, rediss://, unix:// or memory://, and percent-encode any @ : / ? # in a password"
 
@@ -141,7 +141,8 @@ class Attempt:
             wire.health.answered(wire.node_for(call.key))
         elif isinstance(error, Exception):  # a cancellation says nothing about the server
             wire.health.failed(wire.node_for(call.key), seconds, isinstance(error, _TIMEOUTS))
-        if isinstance(error, _CLOSED_UNDERFOOT) and wire.client is not None and not wire.embedded:
+        raced = isinstance(error, _CLOSED_UNDERFOOT) or (wire.clustered and isinstance(error, RuntimeError))
+        if raced and wire.client is not None and not wire.embedded:
             raise redis.ConnectionError(f"{type(error).__name__} in the client: {error}")
 
 

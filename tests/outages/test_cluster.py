@@ -3,6 +3,7 @@
 import itertools
 
 import pytest
+import redis
 
 from redislimits import LedgerUnavailable, LimitExceeded, Total
 from redislimits.ledger import keys
@@ -100,7 +101,11 @@ def test_an_admission_that_times_out_on_a_later_slot_is_aborted_on_all(
     assert standing(watch(cluster.url), user) == Standing()
 
 
-def test_a_node_that_is_down_takes_only_its_own_users_with_it(cluster, build, user_node, service_node, user):
+def test_a_node_that_is_down_takes_only_its_own_users_with_it(
+    cluster, build, user_node, service_node, user, face
+):
+    if face == "async" and redis.VERSION < (8,):
+        pytest.skip("this redis-py closes its connections to every node when one fails")
     neighbour, limiter = next(users_on(cluster, service_node)), warm_up(build(cluster.url, *WINDOWS))
     turn = limiter.begin(user, **TURN)
     turn.record(usd=2)
@@ -134,6 +139,21 @@ def test_the_documented_setting_keeps_a_cluster_serving_once_it_gives_a_node_up(
         limiter.charge(usd=1, user=user)
         wait_until(limiter.flush)
         assert standing(limiter, user) == Standing(usd=1)
+
+
+def test_a_client_whose_table_of_nodes_changes_under_a_call_loses_no_spend(
+    cluster, owned, library, build, user
+):
+    def trip(*command):
+        raise RuntimeError("dictionary changed size during iteration")
+
+    client = owned(library.RedisCluster.from_url(cluster.url))
+    limiter = build(client, *WINDOWS)
+    client.execute_command = trip
+    assert limiter.charge(usd=2, user=user) is None
+    del client.execute_command
+    wait_until(limiter.flush)
+    assert standing(limiter, user) == Standing(usd=2)
 
 
 def test_a_hung_node_does_not_make_the_others_fail_fast(cluster, build, user_node, service_node, user):
@@ -191,6 +211,10 @@ def test_a_slot_that_moves_does_not_hold_up_the_backlog_of_its_node(cluster, bui
     assert standing(books, stuck) == Standing(usd=4)
 
 
+def primaries(node):
+    return {primary[1] for _, _, primary, *_ in node.client.execute_command("CLUSTER", "SLOTS")}
+
+
 def test_a_hung_primary_is_left_for_the_standby_that_took_over(needs_server, tmp_path, build):
     settings = {"repl_diskless_sync_delay": 0}
     bus = {"cluster_enabled": "yes", "cluster_port": free_port()}
@@ -204,10 +228,17 @@ def test_a_hung_primary_is_left_for_the_standby_that_took_over(needs_server, tmp
         wait_until(lambda: primary_id in standby.client.execute_command("CLUSTER", "NODES"))
         standby.client.execute_command("CLUSTER", "REPLICATE", primary_id)
         wait_until(standby.is_in_sync)
+        for node in cluster.nodes:
+            wait_until(
+                lambda node=node: "slave" in node.client.execute_command("CLUSTER", "NODES"), seconds=40
+            )
+        wait_until(lambda: standby.client.execute_command("CLUSTER INFO")["cluster_state"] == "ok")
         limiter = build(cluster.url, *WINDOWS[:2], timeout=BRIEF)
         wait_until(lambda: answers(limiter, user))
         with primary.frozen():
             assert limiter.charge(usd=1, user=user) is None
             standby.client.execute_command("CLUSTER", "FAILOVER", "TAKEOVER")
-            wait_until(limiter.flush, seconds=40)
+            for node in cluster.nodes[0], cluster.nodes[2]:
+                wait_until(lambda node=node: standby.port in primaries(node), "the takeover to be known")
+            wait_until(limiter.flush, "the new primary to be found", 40)
             wait_until(lambda: answers(limiter, user) and limiter.spending(user)["total"].spent_usd == 1)
