@@ -6,6 +6,7 @@ local spend = require("lib.spend")
 local lapses = {}
 
 local LATE_SETTLE = 7 * 86400000 -- how long a lapsed hold is remembered
+lapses.LATE_SETTLE = LATE_SETTLE
 
 -- The part of `entries` that exceeds what was billed.
 function lapses.beyond(entries, billed)

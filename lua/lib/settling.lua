@@ -18,7 +18,10 @@ local function stand_in(subject, request, now)
     end
   end
   local began = math.min(request.began or now, now)
-  return { began = began, periods = period.terms(subject), width = subject.width }
+  -- A turn this old did have a hold, now forgotten, so its admission took the message.
+  local message = request.message and subject.limits_messages
+    and now - began >= require("lib.lapses").LATE_SETTLE
+  return { began = began, periods = period.terms(subject), width = subject.width, message = message }
 end
 
 local function book(subject, request, now)

@@ -404,3 +404,9 @@ class LimiterMachine(RuleBasedStateMachine):
             expected = self.model.journal(user)
             for key in journal.keys() | expected.keys():
                 assert journal[key] == expected[key], f"the journal of {user} at {key}"
+
+
+class OrdinaryMachine(LimiterMachine):
+    @initialize(setup=setups(ordinary=True))
+    def start(self, setup):
+        super().start(setup)

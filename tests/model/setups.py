@@ -89,9 +89,9 @@ def _windows(draw, name, zone, ordinary):
 
 
 @st.composite
-def setups(draw):
+def setups(draw, ordinary=False):
     zone, start = draw(st.sampled_from(STARTS))
-    ordinary = draw(st.sampled_from([False, True, False, True, False]))
+    ordinary = ordinary or draw(st.sampled_from([False, True, False, True, False]))
     return Setup(
         windows=[
             draw(_windows(f"w{n}", zone, ordinary)) for n in range(draw(st.sampled_from([1, 2, 3, 3, 4, 6])))

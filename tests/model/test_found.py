@@ -187,3 +187,13 @@ def test_turns_take_the_shortcut_again_once_a_returned_message_is_old(make, serv
             turn.record(Usage(1))
         assert (hashes_read() == before) == is_short
         assert limiter.spending("anna")["1m"].spent_messages == 1
+
+
+def test_a_turn_whose_hold_was_forgotten_is_still_one_message(make, clock):
+    limiter = make(Total(messages=9))
+    turn = limiter.begin("anna")
+    for wait in "1h", "7d":
+        clock.advance(wait)
+        limiter.spending("anna")
+    turn.record(Usage(1))
+    assert turn.settle()["total"].spent_messages == 1

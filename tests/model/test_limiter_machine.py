@@ -1,4 +1,4 @@
-from tests.model.limiter_machine import LimiterMachine
+from tests.model.limiter_machine import LimiterMachine, OrdinaryMachine
 from tests.model.running import run
 
 # Without these, a run that passes would say little.
@@ -24,6 +24,11 @@ MUST_COME_UP = [
 def test_the_limiter_agrees_with_the_model_on_one_server(server, capsys):
     tally = run(lambda tally: LimiterMachine([server], tally), 4000, capsys)
     assert [case for case in MUST_COME_UP if not tally[case]] == []
+
+
+def test_the_limiter_agrees_with_the_model_on_ordinary_turns(server, capsys):
+    tally = run(lambda tally: OrdinaryMachine([server], tally), 1200, capsys)
+    assert tally["shortcut: admitted"] > tally["admitted"] / 10
 
 
 def test_the_limiter_agrees_with_the_model_on_a_cluster(cluster, capsys):
