@@ -157,7 +157,8 @@ class Replica:
 
 
 def main():
-    logging.basicConfig(level=logging.ERROR, handlers=[logging.StreamHandler()])
+    logging.basicConfig(level=logging.ERROR)  # any error fails the run, but for this one from redis-py 6
+    logging.getLogger("asyncio").addFilter(lambda record: "Unclosed ClusterNode" not in record.getMessage())
     replica = Replica(**json.loads(sys.argv[1]))
     threading.Thread(target=lambda: (os.read(0, 1), replica.stopping.set()), daemon=True).start()
     try:
