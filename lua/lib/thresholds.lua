@@ -3,6 +3,7 @@
 local counters = require("lib.counters")
 local period = require("lib.period")
 local rolling = require("lib.rolling")
+local server = require("lib.server")
 
 local thresholds = {}
 
@@ -38,9 +39,10 @@ function thresholds.cross(plan, owner, now)
   for _, subject in ipairs(plan.subjects) do
     for _, window in ipairs(subject.windows) do
       local spent, starts, ends = spent_in(subject, window, now)
+      local is_stale = ends and ends + server.RENEWAL <= now -- so its marks may have expired
       for unit_index, unit in ipairs(UNITS) do
         local limit, used = window[unit], spent[unit_index]
-        for index = 1, limit and limit > 0 and #plan.thresholds or 0 do
+        for index = 1, limit and limit > 0 and not is_stale and #plan.thresholds or 0 do
           local share = plan.thresholds[index]
           local field = "fired_" .. unit .. "_" .. share
           if used / limit >= share + 0 and claim(subject, window, field, owner, now) then

@@ -197,3 +197,17 @@ def test_a_turn_whose_hold_was_forgotten_is_still_one_message(make, clock):
         limiter.spending("anna")
     turn.record(Usage(1))
     assert turn.settle()["total"].spent_messages == 1
+
+
+def test_a_turn_days_late_does_not_announce_its_ended_window_again(server, build, days_pass):
+    events = []
+    limiter = build(
+        server.url, FirstUse("5h", tokens=10), turn=LEASE, thresholds=[1], on_threshold=events.append
+    )
+    turn = limiter.begin("anna")
+    limiter.charge(Usage(10), user="anna")
+    days_pass(3)
+    turn.record(Usage(10))
+    turn.settle()
+    limiter.close()
+    assert len(events) == 1
