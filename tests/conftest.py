@@ -82,7 +82,7 @@ class Backend:
 
     def may_last(self, key):
         """Settings, totals and debt never expire, nor do the holds that may yet add to them."""
-        if key.endswith((":settings", ":holds", ":leases")) or self.client.exists(key + ":holds"):
+        if key.endswith((":settings", ":holds", ":leases")) or self.client.pttl(key + ":holds") == -1:
             return True
         fields = self.client.hkeys(key) if self.client.type(key) == "hash" else []
         return any("/total:" in field or ":owed_" in field or ":carried_" in field for field in fields)

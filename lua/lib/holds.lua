@@ -9,7 +9,8 @@ local server = require("lib.server")
 local holds = {}
 
 local BATCH = "20" -- lapsed holds that one script books for one subject
-local LONGEST_HOLD = 90 * 86400000
+local SHORTEST_LIFE = 90 * 86400000 -- of a key that has records
+holds.SHORTEST_LIFE = SHORTEST_LIFE
 local call, read, text = redis.call, server.read, server.text
 
 -- Returns the holds, with the record of turn `id` in `own`, and any lapsed leases: { id, time, ... }.
@@ -59,7 +60,7 @@ function holds.put(self, id, hold, due, span)
   if is_new or (self.lease and self.records == 1) then
     self.lease = string.format("%d %s", due, id)
     save(self, "turn:" .. id, cjson.encode(hold), "lease", self.lease)
-    server.keep(self.key, span, is_new)
+    server.keep(self.key, span, true)
     return
   end
   save(self, "turn:" .. id, cjson.encode(hold))
@@ -79,7 +80,7 @@ end
 -- Stores a live hold. It must last as long as anything could show its spend.
 function holds.lease(plan, subject, id, hold, now)
   local lasting = hold.spend and (subject.lasting or not plan.journal_for)
-  local span = plan.lease + math.max(subject.span, plan.journal_for or 0, LONGEST_HOLD)
+  local span = plan.lease + math.max(subject.span, plan.journal_for or 0, SHORTEST_LIFE)
   holds.put(subject.holds, id, hold, now + plan.lease, not lasting and span or nil)
 end
 

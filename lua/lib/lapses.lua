@@ -65,7 +65,7 @@ function lapses.sweep(subject, own_id, now)
           bill(subject, id, hold, due[i + 1] + 0, now)
         end
         hold.lapsed = true
-        holds.put(self, id, hold, now + LATE_SETTLE, LATE_SETTLE)
+        holds.put(self, id, hold, now + LATE_SETTLE, holds.SHORTEST_LIFE)
       else
         holds.delete(self, id, hold)
       end

@@ -21,36 +21,38 @@ local function awaits_turns(state)
 end
 
 -- Drops ended periods that nothing refers to, such as those of a window that was removed.
--- Returns whether any of the rest must last.
+-- If any of the rest must outlive the hash's expiry, returns for how many ms: -1 is for good.
 function retention.tidy(subject, now)
   local open = subject.holds.records > 0
-  local lasting = open and subject.lasting or false -- an open turn may yet add debt, however late
+  local lasting, awaited = false, open and subject.lasting -- an open turn may yet add debt, however late
   for name, group in pairs(subject.hash.groups) do
-    if is_lasting(group) or (open and name ~= "log" and awaits_turns(group)) then
+    if is_lasting(group) then
       lasting = true
+    elseif open then
+      awaited = awaited or (name ~= "log" and awaits_turns(group))
     elseif group.ends and group.ends + server.SLACK < now and not subject.turns_are_open then
       counters.replace(subject.hash, name, nil)
     end
   end
-  return lasting
+  return lasting and -1 or awaited and redis.call("PTTL", subject.holds.key)
 end
 
--- Saves the hash and keeps it until after `needed`, or for good while `pinned`.
+-- Saves the hash and keeps it until after `needed`, and for at least `pinned_for` if that is given.
 -- The stored expiry only grows, so replicas with shorter windows cannot cut it.
-function retention.save(hash, now, needed, pinned)
+function retention.save(hash, now, needed, pinned_for)
   local root = hash.groups[""]
   local due = not root.expires or root.expires - server.RENEWAL < needed
-  local changed = due or pinned ~= (root.pinned == 1)
+  local changed = due or pinned_for or root.pinned
   if changed then
     root = counters.edit(hash, "")
     root.expires = due and needed + server.SLACK or root.expires
-    root.pinned = pinned and 1 or nil
+    root.pinned = pinned_for and 1 or nil
   end
   counters.save(hash)
-  if changed and pinned then
+  if pinned_for == -1 then
     redis.call("PERSIST", hash.key)
   elseif changed then
-    redis.call("PEXPIRE", hash.key, server.text(root.expires - now))
+    redis.call("PEXPIRE", hash.key, server.text(math.max(root.expires - now, pinned_for or 0)))
   end
 end
 

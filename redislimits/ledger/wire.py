@@ -61,7 +61,8 @@ class Wire:
         elif isinstance(target, self.library.Redis | self.library.RedisCluster):
             self.client = target
         else:
-            raise ConfigError(f"redis must be a URL or {self.wrong_client}, got {type(target).__name__}")
+            given = f"{type(target).__module__}.{type(target).__name__}".removeprefix("builtins.")
+            raise ConfigError(f"redis must be a URL or {self.wrong_client}, got {given}")
         self.clustered = isinstance(self.client, _CLUSTERS)
         pool = getattr(self.client, "connection_pool", None)
         self.embedded = pool is not None and pool.connection_class.__module__.startswith("fakeredis")

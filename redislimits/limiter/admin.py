@@ -28,6 +28,10 @@ Limits: TypeAlias = Mapping[str, Limit | Mapping[str, Limit]]
 _FIRST_PAGE = 500
 
 
+class _NotUnderBudget(ConfigError, ValueError):
+    """The fault may be in the limiter's set-up or in the call."""
+
+
 @dataclass(frozen=True)
 class UserSettings:
     """`limits` has the form that `set_user_settings` takes."""
@@ -113,7 +117,7 @@ def user_settings(
     if not isinstance(limits, Mapping | None):
         raise TypeError(f"limits must be a mapping such as {{'week': 5}}, got {type(limits).__name__}")
     if limits and desk.policy.options.budget is not None:
-        raise ConfigError("personal limits cannot be combined with budget: declare windows instead")
+        raise _NotUnderBudget("personal limits cannot be combined with budget: declare windows instead")
     changes = [
         row for name, value in (limits or {}).items() for row in _changes(desk.policy.window(name), value)
     ]
@@ -165,5 +169,6 @@ def history(desk: Desk, user: Id | None, chat: Id | None, limit: int | None) -> 
         rows = [json.loads(row) for row in (yield from desk.ledger.send(call))]
         found = [row for row in rows if row["at"] > oldest and caller.chat_text in (None, row.get("chat"))]
         if len(found) >= most or len(rows) < size or size == options.journal_max or rows[-1]["at"] <= oldest:
+            found.sort(key=lambda row: -row["at"])  # a lapse can be booked long after its time
             return [_entry(row) for row in found[:most]]
         size *= 8

@@ -6,6 +6,7 @@ import contextvars
 import inspect
 import logging
 from collections.abc import AsyncIterable, Callable
+from functools import partial
 from typing import Any, Self
 
 from redislimits.ledger.steps import Steps, T
@@ -38,7 +39,7 @@ class AsyncTurn(BaseTurn):
         prompt: object = None,
         kind: str = "reply",
     ) -> AsyncStream[Chunk]:
-        stream = AsyncStream(chunks, self._start_metering(model, provider, prompt, kind), self._end_metering)
+        stream = self._meter(partial(AsyncStream, chunks), model, provider, prompt, kind)
         self._streams += (stream,)
         return stream
 
@@ -157,6 +158,7 @@ class AsyncLimiter(BaseLimiter[AsyncTurn]):
             task.cancel()
             await asyncio.wait([task])
         await self._wire.run(self._keeper.close(), shield=True)
+        self._callbacks.discard(asyncio.current_task())  # a callback may be what is closing
         while pending := [each for each in self._callbacks if each.get_loop() is loop and not each.done()]:
             await asyncio.wait(pending)
         await self._wire.close()

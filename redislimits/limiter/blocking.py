@@ -6,6 +6,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, Self
 
 from redislimits.ledger.steps import Steps, T, afresh_after_fork
@@ -39,7 +40,7 @@ class Turn(BaseTurn):
         kind: str = "reply",
     ) -> Stream[Chunk]:
         """Pass a provider's stream through unchanged, and record it as one step."""
-        stream = Stream(chunks, self._start_metering(model, provider, prompt, kind), self._end_metering)
+        stream = self._meter(partial(Stream, chunks), model, provider, prompt, kind)
         self._streams += (stream,)
         return stream
 
@@ -130,7 +131,7 @@ class Limiter(BaseLimiter[Turn]):
         kind: str = "reply",
         id: Id | None = None,
     ) -> Spending | None:
-        """Book finished spend, with no check and no message. The same `id` is booked once."""
+        """Book finished spend, with no check and no message. An `id` counts once in `dedupe_for`."""
         return self._wire.run(self._charge(usage, user, chat, scopes, model, provider, usd, kind, id))
 
     def spending(

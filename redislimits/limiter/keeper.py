@@ -23,6 +23,8 @@ class Leased(Protocol):
     _began: int
     _due: float
 
+    @property
+    def _has_spend(self) -> bool: ...
     def _checkpoint(self) -> Steps[None]: ...
 
 
@@ -75,16 +77,22 @@ class Keeper:
         # A little early is fine, and lets one round serve many turns.
         if turn._due - self._interval / 10 <= monotonic():
             turn._due = monotonic() + self._interval
-            try:
-                yield from turn._checkpoint()
-            except LedgerError as error:
-                log.error("Could not checkpoint turn %s: %s", turn_id, error)
+            yield from self._checkpoint(turn)
         return turn._due
 
-    def close(self) -> Steps[None]:
-        """Turns that are still open lapse, unless they settle."""
-        self.turns.clear()
+    def _checkpoint(self, turn: Leased) -> Steps[None]:
         try:
+            yield from turn._checkpoint()
+        except LedgerError as error:
+            log.error("Could not checkpoint turn %s: %s", turn.id, error)
+
+    def close(self) -> Steps[None]:
+        """Turns that are still open lapse, unless they settle, so what they have spent is saved."""
+        turns, self.turns = self.turns, {}
+        try:
+            for reference in list(turns.values()):
+                if (turn := reference()) and turn._has_spend:
+                    yield from self._checkpoint(turn)
             yield from self.backlog.drain()
         finally:
             self.backlog.abandon("the limiter closed while Redis was unavailable")

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import AsyncIterable, Callable, Iterable
 from typing import Any, Generic, Self, TypeVar
 
+from redislimits.errors import TurnClosed
 from redislimits.limiter.tab import Tab
 from redislimits.pricing import StreamMeter, Usage
 
@@ -15,15 +16,23 @@ class Metered:
 
     def __init__(self, prompt_tokens: int, model: str | None, provider: str | None, kind: str) -> None:
         self.meter = StreamMeter(prompt_tokens)
+        self.missed = False  # its turn settled before the first chunk
         self._model, self._provider, self._kind = model, provider, kind
 
     def add_to(self, tab: Tab, finished: bool) -> Usage | None:
-        """None if there is nothing to go by: no usage, no prompt and no text."""
-        usage, estimated = self.meter.result(finished)
-        if estimated and not usage.total_tokens:
+        """None if there is nothing to go by, or nothing to be believed."""
+        try:
+            usage, estimated = self.meter.result(finished)
+            if self.meter.unreadable or (estimated and not usage.total_tokens):
+                return None
+            tab.add(tab.price(usage, self._model, self._provider, None, self._kind, estimated))
+        except ValueError:  # past what one charge can be
             return None
-        tab.add(tab.price(usage, self._model, self._provider, None, self._kind, estimated))
         return usage
+
+    def require_readable(self) -> None:
+        if self.missed:
+            raise TurnClosed("this stream's turn settled before it was read: read it inside the turn")
 
 
 def _closers(*streams: object) -> list[Callable[[], Any]]:
@@ -46,6 +55,7 @@ class Stream(Generic[Chunk]):
         return self
 
     def __next__(self) -> Chunk:
+        self._metered.require_readable()
         try:
             chunk = next(self._chunks)
         except BaseException as error:
@@ -82,6 +92,7 @@ class AsyncStream(Generic[Chunk]):
         return self
 
     async def __anext__(self) -> Chunk:
+        self._metered.require_readable()
         if self._closed:
             raise StopAsyncIteration
         try:

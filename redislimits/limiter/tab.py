@@ -57,9 +57,11 @@ class Tab:
     ) -> Step:
         if usage is None:
             return Step(kind, model, provider, 0, dollars(usd), False, False)
-        if provider is None and model in (None, self.model):
-            provider = self.provider
         name, cost, unknown = model or usage.model or self.model, ZERO, False
+        if provider is None:
+            provider = self.provider
+            if provider and name and name != self.model and self._pricer:  # a step may use another's model
+                provider = self._pricer.seller(provider, name)
         if usd is not None:
             cost = dollars(usd)
         elif self._pricer:

@@ -3,13 +3,14 @@
 import contextlib
 import itertools
 import threading
+from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
 from redislimits.errors import LedgerUnavailable, LimitExceeded, TurnClosed
 from redislimits.ledger.ledger import new_id
 from redislimits.ledger.plans import Part
-from redislimits.ledger.steps import Steps
+from redislimits.ledger.steps import Steps, T
 from redislimits.limiter.admission import admit
 from redislimits.limiter.callers import Caller
 from redislimits.limiter.keeper import Keeper
@@ -30,6 +31,7 @@ class BaseTurn:
     _due = 0.0
     _admitted = _settled = _unreadable = _unread = _ledger_unknown = False
     _tool_calls = 0
+    _least_usd = 0  # what the caller said it cost, beside usage that could not be read
     _result: Spending | None = None
 
     def __init__(
@@ -117,6 +119,9 @@ class BaseTurn:
                     read = Usage.from_response(usage)
                 except (TypeError, ValueError):
                     self._unreadable = True  # the answer was given, so it must still be paid for
+                    if usd is not None:
+                        stated = self._tab.totals()[0] + to_micro(dollars(usd))
+                        self._least_usd = max(self._least_usd, stated)
                     raise
             if read is not None or usd is not None:
                 self._tab.add(self._tab.price(read, model, provider, usd, kind))
@@ -128,15 +133,18 @@ class BaseTurn:
         if not self._admitted:
             raise TurnClosed("this turn has not been admitted: enter it with `with`, or use limiter.begin()")
 
-    def _start_metering(self, model: str | None, provider: str | None, prompt: object, kind: str) -> Metered:
+    def _meter(
+        self, wrap: Callable[..., T], model: str | None, provider: str | None, prompt: object, kind: str
+    ) -> T:
         tokens = self._prompt_tokens if prompt is None else estimate_tokens(prompt)
         metered = Metered(
             tokens, label(model, "model"), label(provider, "provider"), label(kind, "kind") or "reply"
         )
         with self._lock:
             self._require_open()
+            stream = wrap(metered, self._end_metering)  # first, in case it is no stream at all
             self._metering.append(metered)
-        return metered
+        return stream
 
     def _end_metering(self, metered: Metered, finished: bool) -> None:
         with self._lock:
@@ -210,6 +218,10 @@ class BaseTurn:
             self._ceiling = left if self._ceiling is None else min(left, self._ceiling)
         self._keeper.watch(self, at_once=split and self._prompt_tokens > 0)
 
+    @property
+    def _has_spend(self) -> bool:
+        return bool(self._tab.steps or self._metering)
+
     def _checkpoint(self) -> Steps[None]:
         """An outage is not an error here: the next checkpoint, or the settle, makes up for it."""
         if self._settled or self.degraded or not (self._admitted and self._desk.policy.windows):
@@ -233,6 +245,7 @@ class BaseTurn:
     def _close_tab(self, failed: bool, cancel: bool) -> None:
         """No answer is free: stand in for whatever was not reported."""
         for metered in self._metering[:]:
+            metered.missed = not (metered.meter.seen or failed or cancel)
             if cancel and not metered.meter.seen:
                 self._metering.remove(metered)
             else:
@@ -240,7 +253,8 @@ class BaseTurn:
         if cancel:
             return
         if self._unreadable or not (self._tab.steps or failed):
-            self._tab.top_up(self._prompt_tokens, self._reserve_usd, self._reserve_tokens)
+            usd = max(self._reserve_usd, self._least_usd)
+            self._tab.top_up(self._prompt_tokens, usd, self._reserve_tokens)
         else:
             self._or_estimate(self._tab)
 

@@ -19,6 +19,8 @@ def zone_name(value: object) -> str:
     if not isinstance(value, str | ZoneInfo):
         raise TypeError(f"time_zone must be an IANA name such as 'Europe/Berlin', got {value!r}")
     name = str(value).strip()
+    if name.lower() == "localtime":
+        raise ValueError("time_zone 'localtime' can differ between replicas: use an IANA name")
     try:
         return ZoneInfo(name).key
     except (KeyError, ValueError, OSError):

@@ -48,6 +48,12 @@ class Pricer:
         if missing:
             self._reject(missing)
 
+    def seller(self, provider: str, model: str) -> str | None:
+        """`provider`, unless it has no price for a model that has one elsewhere."""
+        if self._own_for_answer(provider, model) or self._listed(provider, model, ()):
+            return provider
+        return None if self._listed(None, model, ()) else provider
+
     def price(self, usage: Usage, model: str | None, provider: str | None) -> Decimal:
         """The unrounded price. Raises `UnpricedModel` if any of it is unknown."""
         usd, missing, _ = self._assess(usage._report or Report(usage._counts), model, provider, None)
@@ -115,7 +121,7 @@ class Pricer:
         return (self._own and self._own_for(provider, model)) or self._listed(provider, model, variant)
 
     def _own_for(self, provider: str | None, model: str) -> Rates | None:
-        return self._own.get((provider, model)) or self._own.get((None, model))
+        return self._own.get((provider and provider.lower(), model)) or self._own.get((None, model))
 
     def _own_for_answer(self, provider: str | None, answered: str) -> Rates | None:
         """Users price the name that they ask for, and providers answer with a dated one."""
@@ -168,7 +174,7 @@ def _own_rates(prices: object) -> dict[tuple[str | None, str], Rates]:
             case str(model) if model:
                 named: tuple[str | None, str] = (None, model)
             case (str(provider), str(model)) if provider and model:
-                named = (provider, model)
+                named = (provider.lower(), model)
             case _:
                 raise ConfigError(f"prices[{key!r}]: a key is a model's name or a (provider, model) pair")
         own[named] = Rates.of(_read_price(key, price))

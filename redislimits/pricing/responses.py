@@ -5,6 +5,7 @@ from decimal import Decimal
 from typing import Any
 
 from redislimits.policy.amounts import EXACT, count, dollars
+from redislimits.policy.who import LONGEST_ID
 from redislimits.pricing.fields import Fields, each, either_case, label, view
 from redislimits.pricing.report import Counts, Extras, Report, Variant, checked
 from redislimits.pricing.tools import billed_searches, client_calls
@@ -32,7 +33,9 @@ def read_response(obj: object) -> Report:
 
 
 def model_of(response: Fields) -> str | None:
-    return label(response.get("model") or either_case(response, "model_version"))
+    """The name comes from outside and goes into the journal, so it is made short and valid text."""
+    name = label(response.get("model") or either_case(response, "model_version"))
+    return name and name[:LONGEST_ID].encode(errors="replace").decode()
 
 
 def _read_usage(usage: Fields, response: Fields) -> Report | None:

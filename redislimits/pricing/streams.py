@@ -13,6 +13,7 @@ from redislimits.pricing.tools import billed_searches, gemini_parts, is_client_c
 from redislimits.pricing.usage import Usage
 
 _NO_REPORT = Report((0, 0, 0, 0, 0))
+_COHERE_EVENTS = ("content-", "message-", "stream-", "text-generation", "tool-call-", "tool-plan-")
 _BEDROCK_EVENTS = ("contentBlockDelta", "contentBlockStart", "metadata")
 
 
@@ -25,6 +26,8 @@ class StreamMeter:
         self._lock = threading.Lock()
         self._model: str | None = None
         self._text = 0  # bytes
+        self._known = False  # some chunk had a shape that we know
+        self._other_text = 0  # in chunks that had not; beside known ones, these only repeat them
         self._tool_calls = 0
         self._report = _NO_REPORT
         self._current = False  # the report covers all the text seen
@@ -47,6 +50,11 @@ class StreamMeter:
             else:
                 self._read(view(chunk))
 
+    @property
+    def unreadable(self) -> bool:
+        """Chunks came, but nothing in them could be measured."""
+        return self.seen and not (self._known or self._text or self._other_text)
+
     def result(self, finished: bool) -> tuple[Usage, bool]:
         """The usage so far, and whether it is an estimate. `finished`: the stream ran to its end."""
         with self._lock:
@@ -65,7 +73,8 @@ class StreamMeter:
     def _estimate(self) -> Report:
         tokens_in, tokens_out, read, written, written_1h = self._report.counts
         # A reply that has begun has cost something, even if none of its text was seen.
-        tokens_out = max(tokens_out, min(tokens_for(self._text), MAX_CHARGE), int(self.seen))
+        text = self._text if self._known else self._text + self._other_text
+        tokens_out = max(tokens_out, min(tokens_for(text), MAX_CHARGE), int(self.seen))
         return self._report._replace(
             counts=(tokens_in or self._prompt_tokens, tokens_out, read, written, written_1h),
             cost=None,  # a running cost would hide the estimated part
@@ -92,7 +101,7 @@ class StreamMeter:
             self._openai_responses(kind, chunk)
         elif kind.startswith(("message_", "content_block_")):  # not the helper's derived events
             self._anthropic(kind, chunk)
-        elif "-" in kind:
+        elif kind.startswith(_COHERE_EVENTS):
             self._cohere(kind, chunk)
         elif chunk.get("candidates") is not None or either_case(chunk, "usage_metadata") is not None:
             self._gemini(chunk)
@@ -100,8 +109,11 @@ class StreamMeter:
             self._bedrock(chunk)
         elif chunk.get("usage") is not None:
             self._take_usage(chunk, last=True)
-        elif not kind:  # an unknown shape still has a length
-            self._add_text(text_size(chunk))
+        else:  # an unknown shape still has a length
+            size = text_size([chunk, chunk.get("delta"), chunk.get("token")])
+            self._other_text += size + len(view(chunk, "chunk").get("bytes") or b"")
+            return
+        self._known = True
 
     def _openai_chat(self, chunk: Fields) -> None:
         choices = each(chunk["choices"])

@@ -45,3 +45,18 @@ def test_one_limiter_serves_one_event_loop_after_another(server, namespace):
     limiter = AsyncLimiter(server.url, [Total(usd=9)], namespace=namespace)
     totals = [asyncio.run(limiter.charge(usd=1))["total"].spent_usd for _ in range(3)]
     assert totals == [1, 2, 3]
+
+
+def test_a_threshold_callback_may_close_the_limiter():
+    async def run():
+        closed = asyncio.Event()
+
+        async def shut_down(event):
+            await limiter.close()
+            closed.set()
+
+        limiter = AsyncLimiter("memory://", [Total(usd=1)], thresholds=[1], on_threshold=shut_down)
+        await limiter.charge(usd=1)
+        return await asyncio.wait_for(closed.wait(), 20)
+
+    assert asyncio.run(run())

@@ -145,3 +145,30 @@ def test_lapsed_holds_are_booked_a_batch_at_a_time(make, clock):
     dead.close()
     clock.advance("1m")
     assert [limiter.spending("anna")["total"].held_usd for _ in range(3)] == [30, 10, 0]
+
+
+def test_closing_saves_what_open_turns_have_spent(make, clock):
+    leaving = make(Total(usd=9))
+    turn = leaving.begin("anna")
+    turn.record(usd=2)
+    leaving.close()
+    clock.advance("1m")
+    assert make(Total(usd=9)).spending("anna")["total"].spent_usd == 2
+
+
+@pytest.mark.parametrize("prompt", [None, PROMPT])
+def test_an_abandoned_turn_leaves_no_key_for_good(make, clock, backend, prompt):
+    limiter = make(FirstUse("5h", usd=1, carry_overrun=True))
+    limiter.begin("anna", model="m", prompt=prompt)
+    clock.advance("1m")
+    limiter.spending("anna")
+    assert min(map(backend.client.pttl, backend.keys())) > 0
+
+
+def test_history_is_in_order_of_time_when_lapses_are_booked_late(make, clock):
+    limiter = make(Total(usd=9))
+    turns = [limiter.begin("anna", model="m", prompt=PROMPT) for _ in range(25)]
+    clock.advance("40m")
+    limiter.charge(usd=1, user="anna")
+    limiter.spending("anna")
+    assert [entry.at.minute for entry in limiter.history("anna")] == [40] + [1] * len(turns)

@@ -1,6 +1,6 @@
 import pytest
 
-from redislimits import Total
+from redislimits import Total, TurnClosed, Usage
 from tests.limiter.common import chunk
 
 PROMPT = "x" * 400  # 100 tokens
@@ -73,3 +73,42 @@ def test_closing_ours_closes_the_providers_at_once(limiter):
         next(stream)
         stream.close()
         assert provider.closed and list(stream) == []
+
+
+@pytest.mark.parametrize(
+    "unknown",
+    [
+        {"type": "AIMessageChunk", "content": "y" * 40},
+        {"type": "text-delta", "text": "y" * 40},
+        {"delta": "y" * 40},
+        {"token": {"text": "y" * 40}},
+        {"chunk": {"bytes": b"y" * 40}},
+    ],
+)
+def test_chunks_of_an_unknown_shape_are_estimated_from_their_text(limiter, unknown):
+    with limiter.turn("anna", model="m", prompt=PROMPT) as turn:
+        list(turn.stream([unknown] * 3))
+    assert entries(limiter) == [(130, True)]
+
+
+@pytest.mark.parametrize("chunks", [[{"words": "y" * 40}], [chunk(usage=(10**12, 10**12))]])
+def test_a_stream_that_cannot_be_measured_or_believed_costs_the_reservation(limiter, chunks):
+    with limiter.turn("anna", model="m", prompt=PROMPT, reserve_usd=2) as turn:
+        list(turn.stream(chunks))
+    assert entries(limiter) == [(100, True)]
+    assert limiter.spending("anna")["total"].spent_usd == 2
+
+
+def test_something_that_is_no_stream_is_refused_and_not_billed(limiter):
+    with limiter.turn("anna", model="m", prompt=PROMPT) as turn:
+        with pytest.raises(TypeError):
+            getattr(turn, "inner", turn).stream(5)
+        turn.record(Usage(7))
+    assert entries(limiter) == [(7, False)]
+
+
+def test_a_stream_that_is_first_read_after_its_turn_says_so(limiter):
+    with limiter.turn("anna", model="m") as turn:
+        stream = turn.stream(ANSWER)
+    with pytest.raises(TurnClosed, match="inside the turn"):
+        next(stream)

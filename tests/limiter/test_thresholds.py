@@ -55,3 +55,11 @@ def test_the_turn_does_not_wait_for_the_callback_but_close_does(build, caplog):
     released.set()
     limiter.close()
     assert "the mail server is down" in caplog.text
+
+
+def test_an_event_of_a_custom_scope_says_whose_it_is(make):
+    events = []
+    limiter = make(Total(usd=1, scope="org"), thresholds=[1], on_threshold=events.append)
+    limiter.charge(usd=1, user="anna", scopes={"org": "acme"})
+    limiter.close()
+    assert [(event.scope, event.user, event.scopes) for event in events] == [("org", "anna", {"org": "acme"})]

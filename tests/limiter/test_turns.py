@@ -203,3 +203,21 @@ def test_bad_arguments_are_refused_and_change_nothing(make, backend):
                 limiter.begin(**keywords)
     assert backend.dump() == before
     assert turn.cancel()["total"].spent_usd == 0
+
+
+@pytest.mark.parametrize("tries_again", [False, True])
+def test_a_cost_stated_beside_unreadable_usage_is_charged_once(make, tries_again):
+    limiter = make(Total(usd=9))
+    with limiter.turn("anna", model="m") as turn:
+        with pytest.raises(ValueError):
+            turn.record({"data": [{"url": "x"}]}, usd="0.04")
+        if tries_again:
+            turn.record(usd="0.04")
+    assert limiter.spending("anna")["total"].spent_usd == Decimal("0.04")
+
+
+def test_a_charge_under_a_turns_id_is_not_taken_for_that_turn(make):
+    limiter = make(Total(usd=9))
+    with limiter.turn("anna") as turn:
+        turn.record(usd=1)
+    assert limiter.charge(usd=2, user="anna", id=turn.id)["total"].spent_usd == 3

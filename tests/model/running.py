@@ -3,7 +3,7 @@
     MODEL_STEPS=100000 pytest tests/model/test_limiter_machine.py -k one_server
 
 runs at least that many steps, and prints how often each case came up. A longer run starts with the
-steps of a shorter one. MODEL_SEED picks other seeds, and MODEL_SHRINK=0 reports a failure as found.
+steps of a shorter one. MODEL_SEED picks other seeds, and MODEL_SHRINK=1 shrinks a failure, slowly.
 """
 
 import itertools
@@ -29,7 +29,7 @@ def run(build, usual_steps, capsys):
     options = settings(
         max_examples=2,  # the simplest and a fresh one: later ones would be near copies of it
         stateful_step_count=80,
-        phases=[Phase.generate] + [Phase.shrink] * (os.environ.get("MODEL_SHRINK") != "0"),
+        phases=[Phase.generate] + [Phase.shrink] * (os.environ.get("MODEL_SHRINK") == "1"),
         database=None,
         deadline=None,
         report_multiple_bugs=False,

@@ -40,6 +40,7 @@ def test_faulty_windows(declare, message):
         ({"budget": {"user": 1}, "period": "year"}, "period 'year'"),
         ({"period": "week"}, "only applies to budget"),
         ({"time_zone": "../etc"}, "IANA"),
+        ({"time_zone": "localtime"}, "between replicas"),
         ({"warn_at": 80}, "warn_at"),
         ({"thresholds": [0]}, "thresholds"),
         ({"on_outage": "allow"}, "'refuse' or 'admit'"),
