@@ -6,6 +6,7 @@ that is required inside a function runs only when that is reached, and unused fu
 
 import hashlib
 import re
+from collections import Counter
 from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
@@ -13,6 +14,7 @@ from importlib.resources import files
 _REQUIRE = re.compile(r'require\("lib\.(\w+)"\)')
 _AT_THE_TOP = re.compile(r"^local \w+ = " + _REQUIRE.pattern, re.MULTILINE)
 _EXPORTED = re.compile(r"^function (\w+)\.(\w+)\(.*?^end$", re.MULTILINE | re.DOTALL)
+_MEMBER = re.compile(r'\b(\w++)(?:"\))?\.(?=(\w+))')
 _COMMENT = re.compile(r"^ *--.*", re.MULTILINE)
 
 
@@ -40,11 +42,10 @@ def _required(texts: dict[str, str], name: str, pattern: re.Pattern[str], found:
 
 
 def _without_unused(texts: dict[str, str]) -> dict[str, str]:
-    whole = "\n".join(texts.values())
+    mentions = Counter(_MEMBER.findall("\n".join(texts.values())))
 
     def keep(function: re.Match[str]) -> str:
-        mentions = re.findall(rf'\b{function[1]}("\))?\.{function[2]}\b', whole)
-        return function[0] if len(mentions) > 1 else "\n" * function[0].count("\n")
+        return function[0] if mentions[function[1], function[2]] > 1 else "\n" * function[0].count("\n")
 
     shaken = {name: _EXPORTED.sub(keep, text) for name, text in texts.items()}
     return texts if shaken == texts else _without_unused(shaken)

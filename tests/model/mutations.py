@@ -83,7 +83,7 @@ def first_failure(project, paths):
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-x", "-q", "--tb=no", "-rf", *paths],
         cwd=project,  # which `python -m` puts ahead of any installed copy
-        env=environment | {"MODEL_SHRINK": "0"},
+        env=environment,
         capture_output=True,
         text=True,
     )
