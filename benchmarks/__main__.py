@@ -1,6 +1,7 @@
 """Starts a Redis on loopback, measures everything, and prints the table of docs/performance.md."""
 
 import argparse
+import os
 import platform
 import statistics
 import tempfile
@@ -41,6 +42,12 @@ def speed_rows(server: Server, scale: float) -> Rows:
     yield "One blocking client: p50, p99", _latency(ours), ""
     yield "Its Redis CPU per turn, and so turns per second per shard", _cpu(ours), ""
     yield f"The same for {peer}", _cpu(timings[peer]), ""
+
+    if hasattr(os, "sched_setaffinity"):
+        timings = speed.on_one_core(server, max(2, int(20 * scale)))
+        peer = _fastest_peer(timings)
+        ratio = timings[peer].against(timings[OURS])
+        yield f"Client and Redis on one core: turns per second, against {peer}", f"{ratio:.2f}x", ""
 
     rate, tasks = speed.concurrent(server, max(3, int(400 * scale)))
     yield "64 asyncio tasks in one process: turns per second", f"{rate:,.0f}", ""

@@ -1,6 +1,7 @@
 """Turns per second, latency and Redis's CPU, beside the peers."""
 
 import asyncio
+import os
 import statistics
 import time
 from dataclasses import dataclass, field
@@ -62,6 +63,18 @@ def interleaved(server: Server, url: str, rounds: int, users: list[str]) -> dict
                 timings[name].rounds.append(statistics.fmean(times))
                 timings[name].redis_cpu.append((_cpu(server) - cpu) / len(users))
     return timings
+
+
+def on_one_core(server: Server, rounds: int) -> dict[str, Timing]:
+    """Client and server share a core, so no round trip has to wake one: the peers' best case."""
+    cores, processes = os.sched_getaffinity(0), (0, server.process.pid)
+    try:
+        for process in processes:
+            os.sched_setaffinity(process, {min(cores)})
+        return interleaved(server, server.url, rounds, USERS)
+    finally:
+        for process in processes:
+            os.sched_setaffinity(process, cores)
 
 
 def over_a_slow_link(server: Server, rounds: int) -> dict[str, Timing]:
