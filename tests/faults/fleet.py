@@ -85,7 +85,13 @@ class Fleet:
             flushed = any(event.get("since", 0) > since for event in recent)
             return flushed and any(event.get("landed") and event["at"] > since for event in recent)
 
-        self.wait_for(lambda: all(map(is_well, self._running.values())))
+        def all_are_well():
+            ailing = [face for face, process in self._running.items() if not is_well(process)]
+            if ailing and time.monotonic() > since + 120:
+                raise TimeoutError(f"the {' and '.join(ailing)} replica did not recover")
+            return not ailing
+
+        self.wait_for(all_are_well)
 
     def wait_for(self, condition):
         """Gives up when the replicas have booked nothing for a long time, however slow the machine."""
