@@ -3,7 +3,6 @@
 import itertools
 
 import pytest
-import redis
 
 from redislimits import LedgerUnavailable, LimitExceeded, Total
 from redislimits.ledger import keys
@@ -104,8 +103,6 @@ def test_an_admission_that_times_out_on_a_later_slot_is_aborted_on_all(
 def test_a_node_that_is_down_takes_only_its_own_users_with_it(
     cluster, build, user_node, service_node, user, face
 ):
-    if face == "async" and redis.VERSION < (8,):
-        pytest.skip("this redis-py closes its connections to every node when one fails")
     neighbour, limiter = next(users_on(cluster, service_node)), warm_up(build(cluster.url, *WINDOWS))
     turn = limiter.begin(user, **TURN)
     turn.record(usd=2)
