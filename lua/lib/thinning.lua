@@ -27,7 +27,8 @@ function thinning.step(log, size, rank)
   if dropped[1] then
     call("ZREM", log.key, unpack(dropped))
   end
-  return rank
+  -- At the end, start over: the log grows with each step, so the rank alone would trail its head forever.
+  return #members < SWEEP + 2 and 0 or rank
 end
 
 return thinning

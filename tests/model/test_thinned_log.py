@@ -82,6 +82,13 @@ class ThroughLimiter:
                 )
 
 
+class ThroughTurns(ThroughLimiter):
+    def charge(self, at, tokens):
+        self.now = at
+        with self.client.turn("anna") as turn:
+            turn.record(Usage(tokens))
+
+
 class ThroughStore:
     lag = 20  # its charges may be back-dated by this much
 
@@ -149,3 +156,15 @@ def test_a_thinned_log_errs_only_toward_refusing_and_by_a_thousandth(server, nam
 
     assert exact and late, "the run must see the log both whole and thinned"
     assert EXACT_SLOTS - BURST < peak <= EXACT_SLOTS + BURST
+
+
+@pytest.mark.parametrize("through", [ThroughLimiter, ThroughTurns, ThroughStore])
+def test_a_steady_stream_is_thinned_behind_its_head_as_it_ages(server, namespace, through):
+    """Of evenly spaced slots, the newest 2,000 must stay, and then every second one: 3,000 of 4,000."""
+    subject, charges = through(server.url, namespace), max(4000, EXACT_SLOTS * 2)
+    with subject.client:
+        for number in range(charges):
+            subject.charge(START + number * 10, 1)
+        assert subject.read(START + charges * 10)[-1] == charges
+    (log,) = server.client.keys(f"{namespace}:*:log")
+    assert 3000 <= server.client.zcard(log) <= max(3100, EXACT_SLOTS + 100)
