@@ -85,6 +85,8 @@ def scale_rows(server: Server, scale: float, picture: Path) -> Rows:
     for turns in 100, 1000:
         size = footprint.bytes_per_user(server, max(1, int(20_000 * scale) // turns), turns)
         yield f"Memory of a user with {turns:,} turns in the week", f"{size / 1000:,.1f} KB", ""
+    sizes = ", ".join(f"{size:.0f}" for size in footprint.bytes_per_turn(server, int(5000 * scale)))
+    yield "Bytes that a turn adds to a long log, journal and set of receipts", sizes, ""
 
 
 def main() -> None:

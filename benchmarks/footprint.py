@@ -23,6 +23,17 @@ def bytes_per_user(server: Server, users: int, turns: int) -> float:
         return (server.client.info("memory")["used_memory"] - before) / users
 
 
+def bytes_per_turn(server: Server, turns: int) -> list[float]:
+    """What each turn adds to its user's log, journal and receipts, by MEMORY USAGE."""
+    clock = ManualClock()
+    with Limiter(server.url, WINDOWS, namespace="turns", clock=clock) as limiter:
+        for _ in range(turns):
+            clock.advance(0.1)
+            take_turn(limiter, "anna")
+    keys = (f"turns:{{user:anna}}:{key}" for key in ("log", "journal", "receipts"))
+    return [server.client.memory_usage(key, samples=0) / turns for key in keys]
+
+
 @contextlib.contextmanager
 def slowest(server: Server, found: dict[str, float], name: str) -> Iterator[None]:
     """Put the slowest script of the block in `found`, in milliseconds, from SLOWLOG."""
