@@ -9,7 +9,8 @@ local call, match, text = redis.call, string.match, server.text
 
 -- Sweeps a short stretch from `rank` on, and returns the rank at which to go on.
 function thinning.step(log, size, rank)
-  if not rank or rank + 3 > size then
+  -- Start over when no whole stretch is left, or the sweep would trail a growing log's head forever.
+  if not rank or rank + SWEEP + 2 > size then
     rank = 0
   end
   local members = call("ZRANGE", log.key, text(rank), text(rank + SWEEP + 1))
@@ -27,8 +28,7 @@ function thinning.step(log, size, rank)
   if dropped[1] then
     call("ZREM", log.key, unpack(dropped))
   end
-  -- At the end, start over: the log grows with each step, so the rank alone would trail its head forever.
-  return #members < SWEEP + 2 and 0 or rank
+  return rank
 end
 
 return thinning

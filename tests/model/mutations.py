@@ -61,7 +61,7 @@ MUTATIONS = {
     "the store keeps buckets of old widths": (STORE, "if not given[name] then", "if false then"),
     "thinning is ten times too coarse": (THINNING, "(following - kept) * 1000", "(following - kept) * 100"),
     "the log is never thinned": (THINNING, "if dropped[1] then", "if false then"),
-    "thinning never starts over": (THINNING, "#members < SWEEP + 2 and 0 or rank", "rank"),
+    "thinning never starts over": (THINNING, "rank + SWEEP + 2 > size", "rank + 3 > size"),
 }
 
 
