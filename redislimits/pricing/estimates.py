@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from redislimits.pricing.fields import Fields, camel_case, view
+from redislimits.pricing.fields import Fields, camel_case, either_case, view
 
 _BYTES_PER_TOKEN = 4
 
@@ -23,6 +23,10 @@ def estimate_tokens(prompt: object) -> int:
     """Estimate text, or a list of any provider's messages. Images, audio and files count as nothing."""
     if prompt is None:
         return 0
+    if isinstance(prompt, Mapping):
+        texts = ("messages", "contents", "content", "input", "prompt", "system", "instructions", "requests")
+        size = text_size([*map(prompt.get, texts), either_case(prompt, "system_instruction")])
+        return tokens_for(size + _json_size(prompt.get("tools")))
     if not isinstance(prompt, str | list | tuple):
         raise TypeError(f"prompt must be text or a list of messages, got {type(prompt).__name__}")
     try:

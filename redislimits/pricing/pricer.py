@@ -61,6 +61,14 @@ class Pricer:
             self._reject(missing)
         return usd
 
+    def quote(self, model: str, provider: str | None, input_tokens: int, output_tokens: int) -> Decimal:
+        """The unrounded price of a call that is yet to be made. Raises `UnpricedModel` if it has none."""
+        rates = self._rates(provider, model)
+        if rates is None:
+            self._reject([_describe(provider, model)])
+            return ZERO
+        return rates.cost((input_tokens, output_tokens, 0, 0, 0))
+
     def cost(
         self, usage: Usage, model: str | None, provider: str | None, turn_model: str | None
     ) -> tuple[Decimal, bool, str | None]:

@@ -42,6 +42,7 @@ class Report(NamedTuple):
     variant: Variant = ()
     special_tokens: Extras = ()  # parts of `counts` that may have a rate of their own
     searches: Extras = ()  # billed by the call, on top of tokens
+    response_id: str | None = None
     side_calls: tuple["Report", ...] = ()  # billed with this call, but left out of `counts`
 
     def totals(self) -> Counts:

@@ -29,7 +29,15 @@ def read_response(obj: object) -> Report:
             f"No token counts were found in this {type(obj).__name__}. Pass a Usage, or a response of "
             "OpenAI, Anthropic, Gemini, Bedrock Converse, Cohere or OpenRouter that has its usage"
         )
-    return report._replace(model=model_of(response), tool_calls=client_calls(response) if usage else 0)
+    return report._replace(
+        model=model_of(response),
+        tool_calls=client_calls(response) if usage else 0,
+        response_id=id_of(response),
+    )
+
+
+def id_of(response: Fields) -> str | None:
+    return label(response.get("id") or either_case(response, "response_id"))
 
 
 def model_of(response: Fields) -> str | None:

@@ -8,7 +8,7 @@ from redislimits.policy.amounts import MAX_CHARGE, count
 from redislimits.pricing.estimates import text_size, tokens_for
 from redislimits.pricing.fields import Fields, each, either_case, label, view
 from redislimits.pricing.report import Report
-from redislimits.pricing.responses import model_of, read_response
+from redislimits.pricing.responses import id_of, model_of, read_response
 from redislimits.pricing.tools import billed_searches, gemini_parts, is_client_call
 from redislimits.pricing.usage import Usage
 
@@ -25,6 +25,7 @@ class StreamMeter:
         self._prompt_tokens = count(prompt_tokens, "prompt_tokens")
         self._lock = threading.Lock()
         self._model: str | None = None
+        self._id: str | None = None
         self._text = 0  # bytes
         self._known = False  # some chunk had a shape that we know
         self._other_text = 0  # in chunks that had not; beside known ones, these only repeat them
@@ -65,6 +66,7 @@ class StreamMeter:
                 report = self._estimate()
             report = report._replace(
                 model=self._model,
+                response_id=self._id,
                 tool_calls=max(self._tool_calls, report.tool_calls),
                 side_calls=report.side_calls + self._earlier,
             )
@@ -92,6 +94,7 @@ class StreamMeter:
 
     def _read(self, chunk: Fields) -> None:
         self._model = model_of(chunk) or self._model
+        self._id = id_of(view(chunk.get("message") or chunk.get("response") or chunk)) or self._id
         kind = label(chunk.get("type") or chunk.get("event_type")) or ""
         if chunk.get("choices") is not None:
             self._openai_chat(chunk)

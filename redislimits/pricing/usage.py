@@ -88,6 +88,11 @@ class Usage:
         """How many tools the response asks the application to run."""
         return 0 if self._report is None else self._report.tool_calls
 
+    @property
+    def _response_id(self) -> str | None:
+        """The provider's id for the response, by which one that is reported twice is counted once."""
+        return None if self._report is None else self._report.response_id
+
     def __eq__(self, other: object) -> bool:
         return self._counts == other._counts if isinstance(other, Usage) else NotImplemented
 

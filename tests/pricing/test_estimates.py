@@ -80,7 +80,7 @@ def test_binary_parts_are_not_text(part: object) -> None:
     assert estimate_tokens([{"content": [part]}]) == 1
 
 
-@pytest.mark.parametrize("prompt", [7, True, b"bytes", {"content": "hi"}, iter(["hi"])])
+@pytest.mark.parametrize("prompt", [7, True, b"bytes", iter(["hi"])])
 def test_other_types_are_refused(prompt: object) -> None:
     with pytest.raises(TypeError, match="text or a list of messages"):
         estimate_tokens(prompt)
