@@ -14,9 +14,22 @@ from redislimits.cli.demo import run_demo
 from redislimits.cli.doctor import doctor_page, examine
 from redislimits.cli.history import history_page
 from redislimits.cli.key_list import keys_page, read_keys
+from redislimits.cli.options import (
+    Anonymous,
+    App,
+    Chat,
+    Config,
+    Json,
+    Redis,
+    Rows,
+    Scope,
+    UnitName,
+    User,
+    Window,
+)
 from redislimits.cli.output import Failure, Line, quantity, show, show_json, styled, warn
 from redislimits.cli.session import Session
-from redislimits.cli.source import DEFAULT_FILE, Source
+from redislimits.cli.source import Source
 from redislimits.cli.status import read_status
 from redislimits.cli.status_view import status_page, verdict
 from redislimits.cli.subject import Subject, options_for
@@ -28,25 +41,6 @@ from redislimits.policy.validation import suggestion
 from redislimits.policy.windows import UNITS, lowered
 
 cli = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-
-Config = Annotated[
-    str | None, typer.Option("--config", metavar="FILE", help=f"The limits, by default {DEFAULT_FILE}.")
-]
-App = Annotated[str | None, typer.Option("--app", metavar="MODULE:NAME", help="A limiter defined in code.")]
-Redis = Annotated[
-    str | None,
-    typer.Option("--redis", metavar="URL", help="Outranks REDIS_URL, which outranks the limits' own."),
-]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON, with money as decimal text.")]
-User = Annotated[str | None, typer.Argument(metavar="USER", help="The id that the application passes.")]
-Window = Annotated[str, typer.Argument(metavar="WINDOW", help="A window's id, as `check` lists them.")]
-Anonymous = Annotated[bool, typer.Option("--anonymous", help="In place of a user: the calls that name none.")]
-Chat = Annotated[str | None, typer.Option("--chat", metavar="CHAT", help="One of the user's chats.")]
-Scope = Annotated[
-    list[str] | None, typer.Option("--scope", metavar="NAME=ID", help="A custom scope. Repeatable.")
-]
-Rows = Annotated[int, typer.Option("--limit", min=1, max=10**9, metavar="N", help="Show at most this many.")]
-UnitName = Annotated[str | None, typer.Option("--unit", metavar="UNIT", help="usd, tokens or messages.")]
 
 
 def _person(session: Session, user: str | None, anonymous: bool, chat: str | None = None) -> Subject:

@@ -1,0 +1,26 @@
+"""The options and arguments that several commands take."""
+
+from typing import Annotated
+
+import typer
+
+from redislimits.cli.source import DEFAULT_FILE
+
+Config = Annotated[
+    str | None, typer.Option("--config", metavar="FILE", help=f"The limits, by default {DEFAULT_FILE}.")
+]
+App = Annotated[str | None, typer.Option("--app", metavar="MODULE:NAME", help="A limiter defined in code.")]
+Redis = Annotated[
+    str | None,
+    typer.Option("--redis", metavar="URL", help="Outranks REDIS_URL, which outranks the limits' own."),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, with money as decimal text.")]
+User = Annotated[str | None, typer.Argument(metavar="USER", help="The id that the application passes.")]
+Window = Annotated[str, typer.Argument(metavar="WINDOW", help="A window's id, as `check` lists them.")]
+Anonymous = Annotated[bool, typer.Option("--anonymous", help="In place of a user: the calls that name none.")]
+Chat = Annotated[str | None, typer.Option("--chat", metavar="CHAT", help="One of the user's chats.")]
+Scope = Annotated[
+    list[str] | None, typer.Option("--scope", metavar="NAME=ID", help="A custom scope. Repeatable.")
+]
+Rows = Annotated[int, typer.Option("--limit", min=1, max=10**9, metavar="N", help="Show at most this many.")]
+UnitName = Annotated[str | None, typer.Option("--unit", metavar="UNIT", help="usd, tokens or messages.")]
