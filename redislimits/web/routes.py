@@ -1,7 +1,8 @@
 """The answers that an application gives about budgets: refusals, spending, and the notice's script."""
 
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from importlib.resources import files
 from typing import Any, TypeAlias
 
@@ -14,6 +15,7 @@ from redislimits.errors import LedgerUnavailable, LimitExceeded
 from redislimits.limiter.asynchronous import AsyncLimiter
 from redislimits.limiter.blocking import Limiter
 from redislimits.policy.who import Id, Who
+from redislimits.web.uninterrupted import to_the_end
 
 Identify: TypeAlias = Callable[[Request], Awaitable[Who | Id | None] | Who | Id | None]
 Endpoint: TypeAlias = Callable[[Request], Awaitable[Response]]
@@ -24,24 +26,29 @@ def install(
     limiter: AsyncLimiter | Limiter | None = None,
     *,
     who: Identify | None = None,
-    spending_path: str = "/spending",
+    spending_path: str | None = "/spending",
     script_path: str | None = "/spending-notice.js",
 ) -> None:
     """Answer `LimitExceeded` with a 429 and `LedgerUnavailable` with a 503, and serve `<spending-notice>`.
 
     Given `limiter` and `who`, also serve the caller's `Spending.public()`. `who(request)` may be async. It
     returns a user id or a `Who`, and must authenticate: FastAPI's dependencies do not run for this route.
+    The limiter is closed when the application shuts down; for that alone, pass `spending_path=None`.
     """
     if not isinstance(app, Starlette):
         raise TypeError(f"app must be a Starlette or FastAPI application, got {type(app).__name__}")
     if app.middleware_stack is not None:
         raise RuntimeError("call install() before the application starts: it ignores later handlers")
-    for name, path in ("spending_path", spending_path), ("script_path", script_path or "/"):
-        if not (isinstance(path, str) and path.startswith("/")):
+    for name, path in ("spending_path", spending_path), ("script_path", script_path or None):
+        if not (path is None or (isinstance(path, str) and path.startswith("/"))):
             raise ValueError(f"{name} must start with '/', got {path!r}")
 
     if limiter is not None or who is not None:
-        app.add_route(spending_path, _spending(limiter, who), include_in_schema=False)
+        if not isinstance(limiter, AsyncLimiter | Limiter):
+            raise TypeError(f"limiter must be an AsyncLimiter or a Limiter, got {type(limiter).__name__}")
+        if spending_path:
+            app.add_route(spending_path, _spending(limiter, who), include_in_schema=False)
+        _close_at_shutdown(app, limiter)
     if script_path:
         app.add_route(script_path, _script(), include_in_schema=False)
     app.add_exception_handler(LimitExceeded, _refusal)
@@ -62,9 +69,22 @@ async def _call(function: Callable[..., Any], *args: Any, **keywords: Any) -> An
     return await result if inspect.isawaitable(result) else result
 
 
-def _spending(limiter: AsyncLimiter | Limiter | None, who: Identify | None) -> Endpoint:
-    if not isinstance(limiter, AsyncLimiter | Limiter):
-        raise TypeError(f"limiter must be an AsyncLimiter or a Limiter, got {type(limiter).__name__}")
+def _close_at_shutdown(app: Starlette, limiter: AsyncLimiter | Limiter) -> None:
+    """Closing sends the writes that are still waiting. It comes last, so the application's own may charge."""
+    own_lifespan = app.router.lifespan_context
+
+    @asynccontextmanager
+    async def lifespan(app: Starlette) -> AsyncIterator[Any]:
+        try:
+            async with own_lifespan(app) as state:
+                yield state
+        finally:
+            await to_the_end(_call(limiter.close))
+
+    app.router.lifespan_context = lifespan
+
+
+def _spending(limiter: AsyncLimiter | Limiter, who: Identify | None) -> Endpoint:
     if not callable(who):
         raise TypeError("the spending route needs who=, a function from the request to its user's id")
 

@@ -1,14 +1,16 @@
 import subprocess
 import sys
+from contextlib import asynccontextmanager
 
 import pytest
 from fastapi import FastAPI
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.responses import PlainTextResponse
 from starlette.testclient import TestClient
 
 import redislimits.web
-from redislimits import Calendar, FirstUse, Limiter, Total, Who
+from redislimits import AsyncLimiter, Calendar, FirstUse, Limiter, Total, Who
 from redislimits.web import TurnResponse, install
 
 
@@ -72,6 +74,52 @@ def test_an_outage_is_a_503(app, build, own_server):
     for response in client.get("/chat"), client.get("/spending"):
         assert (response.status_code, response.headers["retry-after"]) == (503, "1")
         assert response.json()["error"]["code"] == "ledger_unavailable"
+
+
+@pytest.mark.parametrize("kind", [Starlette, FastAPI])
+def test_the_limiter_is_closed_after_the_applications_own_shutdown(kind, face):
+    events = []
+
+    class Blocking(Limiter):
+        def close(self):
+            super().close()
+            events.append("closed")
+
+    class Asynchronous(AsyncLimiter):
+        async def close(self):
+            await super().close()
+            events.append("closed")
+
+    @asynccontextmanager
+    async def lifespan(app):
+        yield {"greeting": "Hello"}
+        events.append("shut down")
+        raise OSError("the pool would not close")
+
+    app = kind(lifespan=lifespan)
+    install(app, (Blocking if face == "sync" else Asynchronous)("memory://"), spending_path=None)
+    app.add_route("/", lambda request: PlainTextResponse(request.state.greeting))
+    with pytest.raises(OSError, match="the pool would not close"), TestClient(app) as client:
+        assert (client.get("/").text, client.get("/spending").status_code, events) == ("Hello", 404, [])
+    assert events == ["shut down", "closed"]
+
+
+def test_a_write_that_cannot_be_sent_is_logged_at_shutdown(app, face, own_server, caplog):
+    limiter = (Limiter if face == "sync" else AsyncLimiter)(own_server.url, [Total(usd=9)], timeout=0.2)
+    own_server.stop()
+    with client_of(app, limiter) as client:
+        client.portal.call(lambda: limiter.charge(usd="1.25", user="anna"))
+        assert "closed" not in caplog.text
+    assert "closed" in caplog.text and "1.25" in caplog.text
+
+
+def test_an_application_can_be_started_again(app, face):
+    limiter = (Limiter if face == "sync" else AsyncLimiter)("memory://", [Total(messages=5)])
+    client = client_of(app, limiter)
+    for left in 4, 3:
+        with client:
+            client.get("/chat")
+            assert client.get("/spending").json()["windows"][0]["remaining"] == left
 
 
 def test_routes_can_be_moved(app):
