@@ -31,10 +31,15 @@ def browser():
 
 
 @pytest.fixture
-def page(browser):
+def time_zone():
+    return "Europe/Berlin"
+
+
+@pytest.fixture
+def page(browser, time_zone):
     """Fails the test on any uncaught error in the page."""
     errors = []
-    with browser.new_context(timezone_id="Europe/Berlin") as context:
+    with browser.new_context(timezone_id=time_zone) as context:
         page = context.new_page()
         page.on("pageerror", lambda error: errors.append(error))
         yield page

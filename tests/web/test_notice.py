@@ -1,78 +1,13 @@
 """<spending-notice> in Chromium, on the manual's markup, reading a real limiter."""
 
-from email.utils import formatdate
-from importlib.resources import files
-from urllib.parse import urlsplit
-
 import pytest
 from playwright.sync_api import expect
 
-from redislimits import Calendar, FirstUse, Limiter, LimitExceeded, Rolling, Total, TurnRules
-from tests.servers import wait_until
+from redislimits import Calendar, FirstUse, LedgerUnavailable, Rolling, Total, TurnRules
 from tests.web.manual import blocks
+from tests.web.site import DAY, HOUR, Site
 
-SCRIPT = files("redislimits.web").joinpath("spending-notice.js").read_text(encoding="utf-8")
-HOUR, DAY = 3600, 86_400
-
-
-class Site:
-    """Answers the page's requests from the test, so that the `Date` header can follow the test's clock."""
-
-    def __init__(self, page, clock):
-        self.page, self.clock = page, clock
-        self.notice, self.input = page.get_by_role("status"), page.get_by_label("Message")
-        self.reads, self.down, self.dated = 0, False, True
-        clock.set("2026-10-07T07:00:00Z")  # 09:00 in Berlin, where the browser is
-
-    def limit(self, *windows, spent=None, **options):
-        options = {"time_zone": "Europe/Berlin", **options}
-        self.limiter = Limiter("memory://", list(windows), clock=self.clock, **options)
-        if spent:
-            self.limiter.charge(usd=spent)
-        return self.limiter
-
-    def open(self, *, wrong_by=0, before=""):
-        """The page's timers run only in `wait`."""
-        self._html = f"<!doctype html><meta charset=utf-8><body>{blocks('html')[0]}{before}"
-        self.page.clock.install(time=self.clock() + wrong_by - HOUR)
-        self.page.clock.pause_at(self.clock() + wrong_by)
-        self.page.add_init_script("changes = 0; addEventListener('spending-change', () => changes++)")
-        self.page.route("**/*", self._answer)
-        self.page.goto("http://localhost/")
-        self.until(lambda: self.page.evaluate("changes"))
-
-    def _answer(self, route):
-        path = urlsplit(route.request.url).path
-        if path == "/spending":
-            self.reads += 1
-            headers = {"Date": formatdate(self.clock(), usegmt=True)} if self.dated else {}
-            view = self.limiter.spending().public()
-            route.fulfill(status=503 if self.down else 200, json=view, headers=headers)
-        elif path == "/spending-notice.js":
-            route.fulfill(body=SCRIPT, content_type="text/javascript")
-        else:
-            route.fulfill(body=self._html, content_type="text/html")
-
-    def until(self, condition):
-        wait_until(lambda: self.page.evaluate("true") and condition())  # routes run only inside a call
-
-    def wait(self, seconds):
-        self.clock.advance(seconds)
-        self.page.clock.fast_forward(int(seconds * 1000))
-
-    def wait_for_a_reading(self, seconds):
-        before = self.page.evaluate("changes")
-        self.wait(seconds)
-        self.until(lambda: self.page.evaluate("changes") > before)
-
-    def refuse(self, **terms):
-        with pytest.raises(LimitExceeded) as refusal:
-            self.limiter.begin(**terms)
-        self.notice.evaluate("(notice, body) => notice.show(body)", refusal.value.response().body)
-
-    def shows(self, text, *, locked):
-        expect(self.notice).to_have_text(text)
-        expect(self.input).to_be_enabled(enabled=not locked)
+OUTAGE = 503, LedgerUnavailable().response().body
 
 
 @pytest.fixture
@@ -90,22 +25,114 @@ def test_what_it_says_about_each_window(site):
         (Rolling("90m", usd=1), "0.8", "80% of your 90-minute limit used"),
         (Calendar("week", usd=1), "0.9", "90% of your weekly limit used"),
         (Calendar("month", usd=1), 1, "Monthly limit reached, resets 1 November"),
-        (Calendar("month", "Pacific/Auckland", usd=1), 1, "Monthly limit reached, resets 1 November"),
-        (Calendar("day", usd=1, carry_overrun=True), 400, "Daily limit reached, resets 11 November 2027"),
+        (Calendar("month", "Asia/Tokyo", usd=1), 1, "Monthly limit reached, resets 31 October at 16:00"),
+        (Calendar("week", usd=1, carry_overrun=True), 60, "Weekly limit reached, resets 29 November 2027"),
         (FirstUse("5h", usd=1), 1, "5-hour limit reached, resets at 14:00"),
         (FirstUse("90s", usd=1), 1, "90-second limit reached, resets at 09:02"),
         (Rolling("24h", usd=1), 1, "24-hour limit reached, resets 8 October at 09:00"),
         (Total(usd=1), 1, "Limit reached"),
     ]:
         site.limit(window, spent=spent)
-        site.notice.evaluate("notice => notice.refresh()")
+        site.refresh()
         site.shows(text, locked="reached" in text)
 
 
-def test_a_time_in_another_zone_names_the_zone(site):
-    site.limit(FirstUse("5h", usd=1), spent=1, time_zone="UTC")
+@pytest.mark.parametrize("time_zone", ["America/New_York"])
+def test_resets_are_in_the_readers_time_and_a_limit_has_one_name(site):
+    limiter = site.limit(FirstUse("40s", usd=1), Calendar("day", usd=3), spent=1, time_zone="UTC")
     site.open()
-    site.shows("5-hour limit reached, resets at 12:00 UTC", locked=True)
+    site.shows("40-second limit reached, resets at 03:01", locked=True)
+    site.draws(
+        ("40-second limit", "100% used", "Resets at 03:01"), ("Daily limit", "33% used", "Resets at 20:00")
+    )
+    limiter.charge(usd=2)
+    site.notice.evaluate("notice => { notice.names = {'40s': 'burst limit', day: '<i>allowance</i>'} }")
+    site.refresh()
+    site.shows("<i>allowance</i> reached, resets at 20:00", locked=True)
+    expect(site.meters.locator("span")).to_have_text(["Burst limit", "<i>allowance</i>"])
+
+
+def test_it_warns_when_one_more_reply_like_the_last_would_reach_the_limit(site):
+    limiter = site.limit(FirstUse("5h", usd=1))
+    site.open()
+    for cost, text in ("0.25", ""), ("0.25", ""), ("0.29", "79% of your 5-hour limit used"):
+        limiter.charge(usd=cost)
+        site.refresh()
+        site.shows(text, locked=False)
+    expect(site.meters).to_have_attribute("state", "warning")
+    site.wait(5 * HOUR)
+    site.shows("", locked=False)
+
+
+def test_a_reply_that_settles_after_the_refresh_is_shown(site):
+    limiter = site.limit(FirstUse("5h", usd=1))
+    site.open()
+    with limiter.turn() as turn:
+        turn.record(usd="0.16")
+        site.refresh()
+    site.wait(1)
+    site.draws(("5-hour limit", "16% used", "Resets at 14:00"))
+
+
+def test_a_refusal_brings_every_meter_up_to_date(site):
+    limiter = site.limit(FirstUse("5h", usd=1), Total(usd=4, messages=9), spent="0.5")
+    site.open()
+    limiter.charge(usd="1.5")
+    site.refuse()
+    site.draws(("5-hour limit", "100% used", "Resets at 14:00"), ("Limit", "50% used", "9 messages left"))
+
+
+def test_a_refusal_by_a_window_that_the_reading_lacks_is_shown_for_a_minute(site):
+    site.limit(FirstUse("5h", usd=1), Total(usd=1, scope="chat")).charge(usd=1, user="ben", chat="c")
+    site.open()
+    site.refuse(user="ben", chat="c")
+    site.shows("Limit reached", locked=True)
+    site.wait(60)
+    site.shows("", locked=False)
+
+
+def test_the_meters_follow_a_reset_while_the_notice_is_silent(site):
+    site.limit(FirstUse("40s", usd=1), Calendar("day", usd="0.8"), spent="0.54")
+    site.open()
+    site.shows("", locked=False)
+    expect(site.meters.locator("b")).to_have_text(["54% used", "67% used"])
+    site.wait(40)
+    expect(site.meters.locator("b")).to_have_text(["0% used", "67% used"])
+
+
+@pytest.mark.parametrize("event", ["focus", "online"])
+def test_it_reads_again_when_the_user_comes_back(site, event):
+    limiter = site.limit(Total(usd=1))
+    site.open()
+    limiter.charge(usd=1)
+    site.page.evaluate("event => dispatchEvent(new Event(event))", event)
+    site.shows("Limit reached", locked=True)
+
+
+def test_an_outage_is_reported_until_it_ends(site):
+    site.limit(Total(usd=1), spent="0.5")
+    site.failure = OUTAGE
+    site.open()
+    site.shows("Your limits cannot be checked right now", locked=False)
+    expect(site.page.locator("#meters")).to_have_text("Your limits cannot be checked right now")
+    site.failure = None
+    site.wait(1)
+    site.shows("", locked=False)
+    site.draws(("Limit", "50% used"))
+
+    site.notice.evaluate("(notice, body) => notice.show(body)", OUTAGE[1])
+    site.shows("Your limits cannot be checked right now", locked=False)
+    site.wait(1)
+    site.shows("", locked=False)
+
+
+def test_a_visitor_who_logs_out_is_told_nothing(site):
+    site.limit(Total(usd=1), spent=1)
+    site.open()
+    site.failure = 401, {}
+    site.refresh()
+    site.shows("", locked=False)
+    site.draws()
 
 
 def test_it_counts_down_the_last_messages(site):
@@ -116,10 +143,10 @@ def test_it_counts_down_the_last_messages(site):
         "3 messages left",
         "2 messages left",
         "1 message left",
-        "Daily limit reached, resets 8 October",
+        "Daily limit reached, resets 8 October at 00:00",
     ):
         limiter.begin().settle()
-        site.notice.evaluate("notice => notice.refresh()")
+        site.refresh()
         site.shows(text, locked="reached" in text)
 
 
@@ -189,7 +216,7 @@ def test_a_reset_beyond_the_longest_timeout_is_waited_for(site):
 def test_an_outage_keeps_the_lock_only_until_the_reset(site):
     site.limit(FirstUse("5h", usd=1), spent=1)
     site.open()
-    site.down = True
+    site.failure = 502, {}
     with site.page.expect_console_message(lambda message: "could not read" in message.text):
         site.wait(HOUR)
     site.shows("5-hour limit reached, resets at 14:00", locked=True)
@@ -235,7 +262,7 @@ def test_wording_can_be_replaced_before_the_script_loads(site):
     site.open(before=f"<script>{blocks('js')[0]}</script>")
     site.shows("Monatslimit erreicht, wieder ab 1. November", locked=True)
     site.limit(Total(messages=2))
-    site.notice.evaluate("notice => notice.refresh()")
+    site.refresh()
     site.shows("Noch 2 Nachrichten", locked=False)
 
 
