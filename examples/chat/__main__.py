@@ -8,6 +8,7 @@ from openai import AsyncOpenAI
 
 from examples.chat import scripted
 from examples.chat.app import create_app
+from examples.provider import Provider
 from redislimits import AsyncLimiter, Calendar, ConfigError, FirstUse, Price, TurnRules
 
 HOST = "127.0.0.1"
@@ -27,7 +28,7 @@ def main() -> None:
     if endpoint := os.environ.get("OPENAI_BASE_URL"):
         model, key = os.environ.get("OPENAI_MODEL", "gpt-4o-mini"), os.environ.get("OPENAI_API_KEY")
     else:
-        endpoint, model, key = f"http://{HOST}:{options.port}/scripted", scripted.MODEL, None
+        endpoint, model, key = f"{Provider(scripted.reply).__enter__().url}/v1", scripted.MODEL, None
 
     try:
         prices = {scripted.MODEL: scripted.PRICE}

@@ -1,19 +1,10 @@
-"""An OpenAI-compatible endpoint with no model behind it: it streams fixed replies in turn."""
+"""What the stand-in provider says when there is no model: fixed replies, in turn."""
 
-import asyncio
-import json
-import re
-import time
-from collections.abc import AsyncIterator
-from typing import Any
-
-from fastapi import FastAPI
-from fastapi.responses import StreamingResponse
-
+from examples.provider import Reply, Request
 from redislimits import Price
 
 MODEL = "scripted"
-PRICE = Price(input=2, output=20)
+PRICE = Price(input=2, output=28)
 
 REPLIES = [
     "There is no model here: I read from a script, whatever you ask. The rest is real. This reply came "
@@ -29,26 +20,7 @@ REPLIES = [
     "no need to reload: leave this page open, and it unlocks by itself when the limit resets.",
 ]
 
-app = FastAPI(openapi_url=None)
 
-
-@app.post("/chat/completions")
-async def completions(request: dict[str, Any]) -> StreamingResponse:
-    return StreamingResponse(events(request["messages"]), media_type="text/event-stream")
-
-
-async def events(messages: list[dict[str, str]]) -> AsyncIterator[str]:
-    def event(**fields: object) -> str:
-        head = {"id": MODEL, "object": "chat.completion.chunk", "created": int(time.time()), "model": MODEL}
-        return f"data: {json.dumps(head | fields)}\n\n"
-
-    reply = REPLIES[sum(message["role"] == "assistant" for message in messages) % len(REPLIES)]
-    for word in re.findall(r"\S+\s*", reply):
-        await asyncio.sleep(0.02)
-        yield event(choices=[{"index": 0, "delta": {"content": word}}])
-    yield event(choices=[{"index": 0, "delta": {}, "finish_reason": "stop"}])
-
-    read, written = sum(len(message["content"]) for message in messages) // 4, len(reply) // 4
-    usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
-    yield event(choices=[], usage=usage)
-    yield "data: [DONE]\n\n"
+def reply(request: Request) -> Reply:
+    answered = sum(message["role"] == "assistant" for message in request.body["messages"])
+    return Reply(REPLIES[answered % len(REPLIES)], pause=0.02)

@@ -1,7 +1,8 @@
-"""The example chat, in Chromium."""
+"""The example chat, in Chromium, calling the stand-in provider through OpenAI's SDK."""
 
 import re
 import time
+from contextlib import ExitStack
 from decimal import Decimal
 from uuid import uuid4
 
@@ -11,35 +12,55 @@ from playwright.sync_api import expect
 
 from examples.chat import scripted
 from examples.chat.app import create_app
-from redislimits import AsyncLimiter, FirstUse, Limiter, Price
+from examples.provider import Provider, Reply
+from redislimits import AsyncLimiter, Calendar, FirstUse, Limiter, Price
 from tests.servers import wait_until
-from tests.web.provider import INPUT, OUTPUT, TEXT, WORDS
 from tests.web.serving import Process, http, serve
 
 CEILING = Decimal("0.4321")
-# Each of the mock's answers then costs $0.1932, which is 44.7% of the ceiling.
-PRICES = {"m": Price(input=46, output=400)}
+WINDOWS = [FirstUse("5h", usd=CEILING), Calendar("day", messages=30)]
+PRICES = {"m": Price(input=3, output=15)}
+TEXT = Reply().text
+COSTLY = Reply(input_tokens=63_000, output_tokens=280)  # $0.1932, which is 44.7% of the ceiling
 
 
 class Chat:
     def __init__(self, page, url):
-        self.page, self.user = page, uuid4()
-        self.input, self.notice = page.get_by_label("Message", exact=True), page.get_by_role("status")
+        self.page, self.url = page, url
+        self.input, self.notice = page.get_by_role("textbox"), page.get_by_role("status")
+        self.problem, self.log = page.get_by_role("alert"), page.get_by_role("log")
         self.questions, self.answers = page.locator(".user"), page.locator(".assistant")
-        page.context.add_cookies([{"name": "visitor", "value": str(self.user), "url": url}])
+        self.used = page.locator("#meters b").first
+        self.send_button, self.stop_button = page.locator("#send"), page.locator("#stop")
         page.goto(url)
-        expect(page.get_by_role("progressbar").first).to_be_visible()
 
-    def send(self, text):
-        expect(self.page.get_by_role("button", name="Send")).to_be_visible()
+    @property
+    def user(self):
+        [cookie] = self.page.context.cookies()
+        return cookie["value"]
+
+    def send(self, text="hi"):
+        expect(self.send_button).to_be_visible()
         self.input.fill(text)
         self.input.press("Enter")
+
+    def has_messages_left(self, count):
+        expect(self.page.locator("#meters")).to_contain_text(f"{count} messages left")
+
+    @property
+    def place(self):
+        return self.log.evaluate("log => log.scrollTop")
+
+
+@pytest.fixture
+def provider():
+    with Provider() as provider:
+        yield provider
 
 
 @pytest.fixture
 def ledger(server, namespace, clock):
-    clock.set(time.time())  # to agree with uvicorn's Date header
-    with Limiter(server.url, [FirstUse("5h", usd=CEILING)], namespace=namespace, clock=clock) as limiter:
+    with Limiter(server.url, WINDOWS, namespace=namespace, clock=clock, timeout=10) as limiter:
         yield limiter
 
 
@@ -50,21 +71,33 @@ def sent():
 
 
 @pytest.fixture
-def chat(page, ledger, server, namespace, clock, provider, sent):
-    options = {"namespace": namespace, "clock": clock, "prices": PRICES, "timeout": 10}
-    limiter = AsyncLimiter(server.url, [FirstUse("5h", usd=CEILING)], **options)
-    app = create_app(limiter, AsyncOpenAI(base_url=f"{provider.url}/v1", api_key="test"), "m")
+def start(namespace, clock, provider, sent):
+    """`start(redis)` serves the chat, and returns its URL."""
+    clock.set(time.time())  # to agree with uvicorn's Date header
 
-    async def recorded(scope, receive, send):
-        async def record(message):
-            sent.append((scope.get("path"), message))
-            await send(message)
+    def start(redis):
+        limiter = AsyncLimiter(redis, WINDOWS, namespace=namespace, clock=clock, prices=PRICES, timeout=10)
+        app = create_app(limiter, AsyncOpenAI(base_url=f"{provider.url}/v1", api_key="test"), "m")
 
-        await app(scope, receive, record)
+        async def recorded(scope, receive, send):
+            async def record(message):
+                sent.append((scope.get("path"), message))
+                await send(message)
 
+            await app(scope, receive, record)
+
+        return stack.enter_context(serve(recorded))
+
+    with ExitStack() as stack:
+        yield start
+
+
+@pytest.fixture
+def chat(page, start, server):
     page.clock.install()
-    with serve(recorded) as url:
-        yield Chat(page, url)
+    chat = Chat(page, start(server.url))
+    expect(chat.used).to_have_text("0% used")
+    return chat
 
 
 def assert_no_dollars(sent, *amounts):
@@ -79,21 +112,24 @@ def assert_no_dollars(sent, *amounts):
 
 
 def test_from_warning_to_exhausted_to_usable_again(chat, provider, ledger, clock, sent):
+    provider.answer(COSTLY)
     for _ in range(2):
-        chat.send(provider.answer().prompt)
+        chat.send()
     expect(chat.notice).to_have_text("89% of your 5-hour limit used")
     expect(chat.input).to_be_enabled()
 
-    chat.send(provider.answer().prompt)
+    chat.send()
     expect(chat.notice).to_have_text(re.compile("^5-hour limit reached, resets "))
     expect(chat.input).to_be_disabled()
+    assert ledger.spending(chat.user)["5h"].spent_usd == provider.usd
 
     clock.advance("5h")
     chat.page.clock.fast_forward("05:00:00")
     expect(chat.input).to_be_enabled()
     expect(chat.notice).to_be_empty()
-    chat.send(provider.answer().prompt)
-    expect(chat.page.get_by_text("44% used")).to_be_visible()
+    expect(chat.used).to_have_text("0% used")
+    chat.send()
+    expect(chat.used).to_have_text("44% used")
     expect(chat.answers).to_have_text([TEXT] * 4)
 
     cost = ledger.history(chat.user)[0].usd
@@ -101,54 +137,166 @@ def test_from_warning_to_exhausted_to_usable_again(chat, provider, ledger, clock
     assert_no_dollars(sent, CEILING, cost, 2 * cost, 3 * cost, CEILING - cost, CEILING - 2 * cost)
 
 
-def test_refused_text_returns_to_the_input(chat, provider, ledger, sent):
-    ledger.charge(usd=CEILING, user=chat.user)  # in another tab, say
-    answer = provider.answer()
-    chat.send(answer.prompt)
+def test_refused_text_returns_to_the_input_beside_a_full_meter(chat, provider, ledger, sent):
+    ledger.charge(usd=CEILING, user=chat.user)  # in another window, say
+    chat.send("hi")
     expect(chat.input).to_be_disabled()
-    expect(chat.input).to_have_value(answer.prompt)
+    expect(chat.input).to_have_value("hi")
+    expect(chat.used).to_have_text("100% used")
     expect(chat.questions).to_have_count(0)
-    assert answer.requests == 0
+    assert provider.requests == []
     assert 429 in [message.get("status") for _, message in sent]
     assert_no_dollars(sent, CEILING)
 
 
-def test_stopping_keeps_the_text_so_far_and_pays_for_it(chat, provider, ledger):
-    answer = provider.answer(stall_at=2)
-    chat.send(answer.prompt)
-    expect(chat.answers).to_have_text("".join(WORDS[:2]))
-    chat.page.get_by_role("button", name="Stop").click()
+def test_stopping_by_keyboard_keeps_the_text_and_the_focus_and_shows_the_charge(chat, provider, ledger):
+    word = "word" * 4000
+    provider.answer(Reply(f"{word} never sent", stall_after=2))
+    chat.send()
+    expect(chat.answers).to_have_text(word)
+    chat.stop_button.press("Enter")
+    expect(chat.input).to_be_focused()
     [entry] = wait_until(lambda: ledger.history(chat.user), "the charge")
     assert entry.estimated
-    wait_until(lambda: answer.hung_up, "the provider's connection to close")
-    expect(chat.answers).to_have_text("".join(WORDS[:2]))
+    assert entry.usd > CEILING / 100
+    expect(chat.used).to_have_text(f"{int(100 * entry.usd / CEILING)}% used")
+    expect(chat.answers).to_have_text(word)
 
 
-def test_a_providers_error_costs_nothing_and_is_not_passed_on(chat, provider, ledger, sent):
-    answer = provider.answer(status=402)
-    chat.send(answer.prompt)
-    expect(chat.page.get_by_role("alert")).to_have_text("The model did not answer. Try again.")
-    expect(chat.input).to_have_value(answer.prompt)
-    assert ledger.history(chat.user) == []
+def test_a_double_click_on_send_gets_one_whole_answer(chat, provider):
+    reply = Reply(stall_after=2)
+    provider.answer(reply)
+    chat.input.fill("hi")
+    chat.send_button.dblclick()
+    expect(chat.answers).to_have_text("Nine")
+    reply.release.set()
+    expect(chat.answers).to_have_text([TEXT])
+    chat.has_messages_left(29)
+
+
+def test_a_link_from_another_site_leads_to_the_same_visitor(chat, ledger):
+    user = chat.user
+    ledger.charge(usd=CEILING / 2, user=user)
+    other_site = chat.url.replace("127.0.0.1", "localhost") + "/elsewhere"
+    link = f"<a href='{chat.url}'>Chat</a>"
+    chat.page.route(other_site, lambda route: route.fulfill(body=link, content_type="text/html"))
+    chat.page.goto(other_site)
+    chat.page.get_by_role("link").click()
+    expect(chat.used).to_have_text("50% used")
+    assert chat.user == user
+
+
+def test_a_message_that_gets_no_word_back_is_returned_unused(chat, provider, ledger, sent):
+    chat.page.context.set_offline(True)
+    chat.send("hi")
+    expect(chat.problem).to_have_text("Your message could not be sent.")
+    expect(chat.input).to_have_value("hi")
+    chat.page.context.set_offline(False)
+    expect(chat.problem).to_be_empty()
+
+    for failure in Reply("Your balance is $0.00.", status=402), Reply(drop_after=1), Reply(""):
+        provider.answer(failure)
+        chat.send("hi")
+        expect(chat.problem).to_have_text("Your message could not be sent. The model did not answer.")
+        expect(chat.input).to_have_value("hi")
+        assert ledger.spending(chat.user)["day"].spent_messages == 0
+        assert ledger.history(chat.user) == [] or failure.status == 200
+    expect(chat.questions).to_have_count(0)
+    assert len(provider.requests) == 3
     assert_no_dollars(sent)
+
+    broken = Reply(stall_after=3, drop_after=3)
+    provider.answer(broken)
+    chat.send()
+    expect(chat.answers).to_have_text("Nine tall")
+    broken.release.set()
+    expect(chat.problem).to_have_text("The reply was cut off.")
+    expect(chat.answers).to_have_text("Nine tall")
+    chat.has_messages_left(29)
+
+
+def test_the_conversation_goes_on_after_a_long_answer(chat, provider):
+    provider.answer(Reply("long" * 5250), Reply())
+    chat.send()
+    chat.send("And then?")
+    expect(chat.answers).to_have_text(["long" * 5250, TEXT])
+    assert provider.requests[1].prompt.endswith("long And then?")
+
+    chat.send("x" * 20_001)
+    expect(chat.problem).to_contain_text("A message can have at most 20,000 characters.")
+    expect(chat.input).to_have_value("x" * 20_001)
+
+
+def test_the_readers_place_and_the_conversation_are_kept(chat, provider):
+    reply = Reply("line\n" * 120 + "end", stall_after=81)
+    provider.answer(reply)
+    chat.send()
+    expect(chat.answers).to_have_text("line\n" * 80)
+    assert chat.place > 500, "it follows the reply"
+    chat.log.evaluate("log => { log.scrollTop = 200 }")
+    reply.release.set()
+    chat.has_messages_left(29)
+    expect(chat.answers).to_have_text(reply.text)
+    assert chat.place == 200
+
+    chat.page.reload()
+    expect(chat.answers).to_have_text(reply.text)
+    chat.has_messages_left(29)
+    assert chat.place == 200
+    provider.answer(Reply())
+    chat.send("More")
+    expect(chat.answers.nth(1)).to_have_text(TEXT)
+    expect(chat.answers.nth(1)).to_be_in_viewport(ratio=0.9)
+    assert [each["content"] for each in provider.requests[1].body["messages"]] == ["hi", reply.text, "More"]
+
+
+def test_small_screens_have_room_for_the_conversation(chat, ledger):
+    ledger.charge(usd=CEILING, user=chat.user)
+    chat.page.reload()
+    expect(chat.notice).to_contain_text("reached")
+    for width, height in (667, 330), (568, 320), (320, 568):
+        chat.page.set_viewport_size({"width": width, "height": height})
+        assert chat.log.bounding_box()["height"] >= 100
+        for part in chat.log, chat.notice, chat.input, chat.used:
+            expect(part).to_be_in_viewport(ratio=0.99)
+
+
+def test_an_outage_is_reported_until_redis_is_back(page, start, own_server):
+    own_server.stop()
+    chat = Chat(page, start(own_server.url))
+    expect(chat.notice).to_have_text("Your limits cannot be checked right now")
+    expect(page.locator("#meters")).not_to_be_empty()
+    with page.expect_response("**/chat") as failed:
+        chat.send("hi")
+    assert failed.value.status == 503
+    expect(chat.input).to_have_value("hi")
+    own_server.start()
+    expect(chat.used).to_have_text("0% used")
+    expect(chat.notice).to_be_empty()
+    expect(chat.problem).to_be_empty()
 
 
 def test_the_environment_chooses_the_endpoint_and_the_ledger(own_server, provider):
     settings = {"OPENAI_BASE_URL": f"{provider.url}/v1", "OPENAI_MODEL": "m", "REDIS_URL": own_server.url}
     user = uuid4()
-    with Process("examples.chat --port {port} --price 1 2", **settings) as example:
+    with Process("examples.chat --port {port} --price 3 15", **settings) as example:
         assert http.get(f"{example.wait().url}/model").json() == {"name": "m", "scripted": False}
-        messages, cookie = provider.answer().messages, {"Cookie": f"visitor={user}"}
+        messages, cookie = [{"role": "user", "content": "hi"}], {"Cookie": f"visitor={user}"}
         assert http.post(f"{example.url}/chat", json=messages, headers=cookie).text == TEXT
     with Limiter(own_server.url, [FirstUse("2m", usd=1)], namespace="example-chat") as ledger:
-        assert ledger.spending(user)["2m"].spent_usd * 10**6 == INPUT + 2 * OUTPUT
+        assert ledger.spending(user)["2m"].spent_usd == provider.usd > 0
 
 
-def test_the_documented_command_starts_a_scripted_chat(page):
+def test_the_documented_command_starts_a_chat_that_warns_before_it_locks(page):
     with Process("examples.chat --port {port}") as example:
-        page.goto(example.wait().url)
+        chat = Chat(page, example.wait().url)
         expect(page.get_by_text("Scripted replies: no model is called")).to_be_visible()
-        page.get_by_label("Message", exact=True).fill("Hello")
-        page.get_by_role("button", name="Send").click()
-        expect(page.locator(".assistant")).to_have_text(scripted.REPLIES[0])
-        expect(page.get_by_text("29 left")).to_be_visible()
+        notices = []
+        for _ in scripted.REPLIES:
+            chat.send()
+            expect(chat.send_button).to_be_visible()
+            chat.notice.evaluate("notice => notice.refresh()")
+            notices.append(chat.notice.text_content())
+        expect(chat.answers).to_have_text(scripted.REPLIES)
+        assert notices[-2].endswith("of your 2-minute limit used")
+        expect(chat.input).to_be_disabled()

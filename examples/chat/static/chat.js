@@ -1,90 +1,65 @@
 import "/spending-notice.js";
+import { Conversation } from "./conversation.js";
 
-const [log, text, send, stop, notice, problem, meters, meter, model] =
-  "log text send stop notice problem meters meter model".split(" ").map((id) => document.getElementById(id));
-const history = [];
-let running = null;
-
-const showLatest = () => (log.scrollTop = log.scrollHeight);
-new ResizeObserver(showLatest).observe(log); // the notice takes room from it
-
-function bubble(role, content) {
-  const element = Object.assign(document.createElement("p"), { className: role, textContent: content });
-  log.append(element);
-  showLatest();
-  return element;
-}
+const [log, text, send, stop, notice, problem, model] =
+  "log text send stop notice problem model".split(" ").map((id) => document.getElementById(id));
+const conversation = new Conversation(log);
+let running = null; // the AbortController of the reply that is being written
 
 function setRunning(controller) {
   running = controller;
+  if ([send, stop].includes(document.activeElement)) text.focus(); // a hidden button would drop the focus
   send.hidden = Boolean(running);
   stop.hidden = !running;
   log.ariaBusy = String(Boolean(running)); // so that a reply is read out once, not word by word
 }
 
 async function ask(content) {
-  const question = { role: "user", content };
-  const [asked, answer] = [bubble("user", content), bubble("assistant", "")];
+  const question = conversation.add("user", content);
+  const body = JSON.stringify(conversation.messages());
+  const answer = conversation.add("assistant", "");
   let refusal = null;
   try {
-    const response = await fetch("/chat", {
-      method: "POST",
-      headers: { "Content-Type": "application/json" },
-      body: JSON.stringify([...history, question]),
-      signal: running.signal,
-    });
+    const headers = { "Content-Type": "application/json" };
+    const response = await fetch("/chat", { method: "POST", headers, body, signal: running.signal });
     if (response.ok) {
       const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-      for (let piece; !(piece = await reader.read()).done; ) {
-        answer.append(piece.value);
-        showLatest();
-      }
+      for (let piece; !(piece = await reader.read()).done; ) conversation.extend(answer, piece.value);
     } else {
-      const body = await response.json();
-      if (response.status === 429) refusal = body;
-      else problem.textContent = body.error?.message ?? body.detail[0].msg ?? body.detail;
+      const failure = await response.json();
+      if (failure.error) refusal = failure; // a 429, or a 503 while Redis is down
+      else problem.textContent = `Your message could not be sent. ${failure.detail}`;
     }
   } catch (error) {
-    if (error.name !== "AbortError") problem.textContent = "The reply was cut off.";
+    if (error.name !== "AbortError") {
+      problem.textContent = answer.textContent ? "The reply was cut off." : "Your message could not be sent.";
+    }
   }
 
-  if (answer.textContent) {
-    history.push(question, { role: "assistant", content: answer.textContent });
-  } else {
-    asked.remove();
+  if (!answer.textContent) {
+    question.remove();
     answer.remove();
     text.value = `${content} ${text.value}`.trim(); // unanswered text goes back to the input
   }
+  setRunning(null);
   if (refusal) notice.show(refusal);
   else notice.refresh();
 }
 
-text.form.addEventListener("submit", async (event) => {
+text.form.addEventListener("submit", (event) => {
   event.preventDefault();
   const content = text.value.trim();
   if (running || !content) return;
   text.value = problem.textContent = "";
   text.focus();
   setRunning(new AbortController());
-  await ask(content);
-  setRunning(null);
+  ask(content);
 });
 
-stop.addEventListener("click", () => running.abort());
+// Stop takes Send's place, so the second half of a double click lands on it.
+stop.addEventListener("click", (event) => (event.detail > 1 ? text.focus() : running.abort()));
 
-notice.addEventListener("spending-change", ({ detail: { windows } }) => {
-  if (!windows) return; // a refusal speaks of one window only
-  const rows = windows.map(({ period, share, state, remaining }) => {
-    const row = meter.content.firstElementChild.cloneNode(true);
-    const [name, figure, bar] = row.children;
-    row.className = state;
-    name.textContent = period === "day" ? "Messages today" : "This session";
-    bar.value = share;
-    figure.textContent = remaining === undefined ? `${Math.floor(bar.value * 100)}% used` : `${remaining} left`;
-    return row;
-  });
-  meters.replaceChildren(...rows);
-});
+addEventListener("online", () => (problem.textContent = ""));
 
 const about = await (await fetch("/model")).json();
 model.textContent = about.scripted ? "Scripted replies: no model is called" : about.name;
