@@ -7,10 +7,6 @@ _LONGEST_PAUSE = 1.0
 _FORGOTTEN_AFTER = 60.0
 
 
-class Hanging(Exception):
-    """The call was not sent, because the last ones hung."""
-
-
 class Health:
     """Failures in a row, by cluster node. A refused connection is quick, so it never causes a pause."""
 
@@ -18,13 +14,14 @@ class Health:
         self._timeout = timeout
         self.failing: dict[str, tuple[int, float]] = {}  # slow failures, and when to try again
 
-    def admit(self, node: str) -> None:
+    def admits(self, node: str) -> bool:
         """While a node hangs, let one call through now and then to see whether it is back."""
         slow, resume = self.failing.get(node, (0, 0))
         if slow >= _SLOW_FAILURES:
             if monotonic() < resume:
-                raise Hanging("it did not answer the last calls")
+                return False
             self.failing[node] = slow, monotonic() + self._timeout
+        return True
 
     def failed(self, node: str, seconds: float, timed_out: bool) -> None:
         hung = timed_out or seconds >= min(self._timeout / 2, 0.5)

@@ -11,22 +11,15 @@ import msgpack
 from redis import exceptions as errors
 
 from redislimits.errors import ConfigError, LedgerError, LedgerUnavailable
-from redislimits.ledger.health import Hanging
 from redislimits.ledger.scripts import Script, link
+from redislimits.ledger.sending import Rejected, send
 from redislimits.ledger.steps import Call, Steps
-from redislimits.ledger.wire import Wire, pool_is_full
+from redislimits.ledger.wire import Wire
 
 Reply = list[Any]  # status, time, and then what the script's header says
 
-_CLUSTER_SIGNS = (errors.AskError, errors.MovedError, errors.ClusterCrossSlotError)
-_WORTH_RETRYING = (errors.ConnectionError, errors.ClusterError, errors.TryAgainError)
-_FAILURES = (errors.RedisError, errors.RedisClusterException, OSError, Hanging)
 _FRAME = b"*%d\r\n$7\r\nEVALSHA\r\n$40\r\n%b\r\n%b$%d\r\n%b\r\n$%d\r\n%b\r\n"
 _LATEST = 200_000_000_000  # epoch seconds; a clock in milliseconds is far past this
-
-
-class Regroup(Exception):
-    """The server turned out to be a cluster, so the keys must be split by slot. Nothing was written."""
 
 
 class Plan(Protocol):
@@ -111,6 +104,7 @@ class Ledger:
                 stamped["now"] = now
             names, plan, packed = job.keys, job.plan.packed(now), msgpack.packb(stamped)
             call = Call(("EVALSHA", script.sha, len(names), *names, plan, packed), names[0], patience, force)
+            call.mixed = job.mixed
             call.frame = _FRAME % (
                 len(names) + 5,
                 script.sha,
@@ -121,7 +115,7 @@ class Ledger:
                 packed,
             )
             try:
-                reply: Reply = yield from self.send(call, script, job.mixed)
+                reply: Reply = yield from self.send(call, script)
             finally:
                 job.in_doubt |= call.sent > 0
             if self.on_reply:
@@ -137,41 +131,20 @@ class Ledger:
                 return reply
         raise LedgerUnavailable("Redis is unavailable: its clock keeps jumping")
 
-    def send(self, call: Call, script: Script | None = None, mixed: bool = False) -> Steps[Any]:
-        retries = 3 if self.wire.clustered else 1
-        while not (mixed and self.wire.clustered):
-            was_clustered = self.wire.clustered
+    def send(self, call: Call, script: Script | None = None) -> Steps[Any]:
+        while True:
             try:
-                return (yield call)
-            except _FAILURES as error:
-                if script and isinstance(error, errors.NoScriptError):
-                    call.command, call.frame = ("EVAL", script.source, *call.command[2:]), None
-                elif pool_is_full(error):
-                    yield 0.005
-                elif isinstance(error, _CLUSTER_SIGNS) and not was_clustered:
-                    self.expect_cluster()
-                elif mixed and self.wire.clustered:
-                    pass  # another call found the cluster while this one waited
-                elif retries and isinstance(error, _WORTH_RETRYING) and call.patience > self.wire.timeout / 2:
-                    retries -= 1
-                else:
-                    failure = self._failure(error, script)
-                    break
-        else:
-            raise Regroup
-        raise failure  # outside the handler, so that no chained error can show a password
+                return (yield from send(self.wire, call))
+            except Rejected as error:
+                if not (script and error.kind is errors.NoScriptError):
+                    raise self._failure(error, script) from None
+                call.command, call.frame = ("EVAL", script.source, *call.command[2:]), None
 
-    def expect_cluster(self) -> None:
-        if not self.wire.url:
-            raise ConfigError("this Redis is a cluster: pass its URL, or a RedisCluster client")
-        self.wire.clustered = True
-
-    def _failure(self, error: Exception, script: Script | None) -> Exception:
-        message = self.wire.describe(error)
-        if isinstance(error, errors.ResponseError):
-            if refusal := re.search(r"<<(.*)>>", message):  # see server.refuse in lua/lib
-                where = " to this slot" if self.wire.clustered else ""
-                return LedgerError(f"Nothing was written{where}: the key {refusal[1]}")
-            if "WRONGTYPE" in message or (script and "user_script" in message):
-                return LedgerError(script.locate(message) if script else message)
-        return LedgerUnavailable(f"Redis is unavailable ({message})")
+    def _failure(self, error: Rejected, script: Script | None) -> Exception:
+        message = f"{error.kind.__name__}: {error.reply}"
+        if refusal := re.search(r"<<(.*)>>", message):  # see server.refuse in lua/lib
+            where = " to this slot" if self.wire.split_by_slot else ""
+            return LedgerError(f"Nothing was written{where}: the key {refusal[1]}")
+        if "WRONGTYPE" in message or (script and "user_script" in message):
+            return LedgerError(script.locate(message) if script else message)
+        return error

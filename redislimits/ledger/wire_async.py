@@ -1,44 +1,26 @@
 """Carries out steps on asyncio."""
 
 import asyncio
-import contextlib
 import os
-from collections.abc import Awaitable
+from collections import defaultdict
+from collections.abc import Awaitable, Coroutine
 from time import monotonic
 from typing import Any
 
 import redis.asyncio
 
-from redislimits.ledger.steps import Call, Steps, T, afresh_after_fork
-from redislimits.ledger.wire import Attempt, Wire, leaves_connection_usable
+from redislimits.errors import ConfigError
+from redislimits.ledger.attempt import Attempt
+from redislimits.ledger.steps import Call, Pipeline, Step, Steps, T, Wait, afresh_after_fork
+from redislimits.ledger.tasks import Errands, Watchdog, despite_cancellation, wait_for
+from redislimits.ledger.wire import Link, Wire
 
-_TICKS = 8
-_SHORTEST_SOCKET_TIMEOUT = 5.0
+_OLDEST_CLUSTER_CLIENT = (8, 2)  # older ones drop healthy connections, or never recover from an outage
+_HANDSHAKE_TIMEOUTS = 8  # a connection may need this many round trips before its first reply
+_SHORTEST_HANDSHAKE = 5.0
 
 # A forked child shares its parent's selector, so finalising these would make the parent deaf to them.
 _inherited: list[object] = []
-
-
-class _Watchdog:
-    """A timeout that counts in ticks, so that a stalled event loop is not taken for a hung server."""
-
-    def __init__(self, seconds: float, timeout: asyncio.Timeout, blocking_pool: Any) -> None:
-        self._loop, self._timeout, self._pool = asyncio.get_running_loop(), timeout, blocking_pool
-        self._tick, self._left = seconds / _TICKS, _TICKS
-        self.timer = self._loop.call_later(self._tick, self._count)
-
-    @property
-    def seconds(self) -> float:
-        """The most time that can be put down to the server."""
-        return (_TICKS - self._left + 1) * self._tick
-
-    def _count(self) -> None:
-        if self._pool is None or self._pool.can_get_connection():  # or the call may be in its queue
-            self._left -= 1
-        if self._left:
-            self.timer = self._loop.call_later(self._tick, self._count)
-        else:
-            self._timeout.reschedule(0)
 
 
 class AsyncWire(Wire):
@@ -47,9 +29,12 @@ class AsyncWire(Wire):
 
     def __init__(self, target: Any, timeout: float) -> None:
         super().__init__(target, timeout)
-        self._recipe: Any = self.url and self.pool(None)
-        pool = getattr(self.client, "connection_pool", None)
-        self._blocking_pool = pool if isinstance(pool, redis.asyncio.BlockingConnectionPool) else None
+        if self.clustered and redis.VERSION[:2] < _OLDEST_CLUSTER_CLIENT:
+            raise ConfigError(
+                f"redis.asyncio.RedisCluster is not reliable in redis-py {redis.__version__}: "
+                "pass the cluster's URL, or install redis>=8.2"
+            )
+        self._handshake = max(_HANDSHAKE_TIMEOUTS * timeout, _SHORTEST_HANDSHAKE)
         self._pid = os.getpid()
         afresh_after_fork(self)
 
@@ -59,10 +44,9 @@ class AsyncWire(Wire):
             self._pid = os.getpid()
         self._refresh: asyncio.Task[None] | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._idle: list[Any] = []
+        self._idle = defaultdict(list)
         self._permits = asyncio.Semaphore(self.most_calls)
-        if self.url:
-            self.client = None
+        self._errands = Errands()
 
     def _join_loop(self) -> None:
         loop = asyncio.get_running_loop()
@@ -78,17 +62,17 @@ class AsyncWire(Wire):
             step = next(steps)
             while True:
                 try:
-                    if type(step) is Call and not cancelled:
-                        try:
-                            result = await self._send(step)
-                        except asyncio.CancelledError as error:
-                            if not shield:
-                                raise
-                            cancelled.append(error)
-                            continue  # a call is safe to send again, which a callback is not
+                    work = self._send(step) if type(step) is Call else self._other(step)
+                    if not shield:
+                        result = await work
+                    elif cancelled or type(step) not in (Call, Wait, Pipeline):
+                        result = await despite_cancellation(work, cancelled)
                     else:
-                        work = self._carry_out(step)
-                        result = await (_despite_cancellation(work, cancelled) if shield else work)
+                        try:
+                            result = await work
+                        except asyncio.CancelledError as error:
+                            cancelled.append(error)
+                            continue  # these are safe to do again, which a callback is not
                 except BaseException as error:
                     result = error
                 else:
@@ -101,93 +85,165 @@ class AsyncWire(Wire):
             if cancelled:
                 raise cancelled[0] from None
 
-    def _carry_out(self, step: Call | float | Awaitable[Any]) -> Awaitable[Any]:
+    def _other(self, step: Step) -> Awaitable[Any]:
+        if isinstance(step, Wait):
+            return wait_for(step.signal, step.seconds)
+        if isinstance(step, Pipeline):
+            return self._send_all(step)
         if isinstance(step, Call):
             return self._send(step)
         return asyncio.sleep(step) if isinstance(step, int | float) else step
 
     async def _send(self, call: Call) -> Any:
+        async with self._permits:
+            attempt = Attempt(self, call.node or self.node_for(call.key), [call])
+            await self._make(attempt, lone=True)
+        if isinstance(outcome := attempt.outcomes[0], BaseException):
+            raise outcome
+        return outcome
+
+    async def _send_all(self, pipeline: Pipeline) -> dict[str, list[Any]]:
+        attempts = [Attempt(self, node, calls) for node, calls in pipeline.calls.items()]
+        async with self._permits:
+            if len(attempts) == 1:
+                await self._make(attempts[0])
+            else:  # so that a cancellation, too, returns only when every node's accounts are settled
+                await asyncio.gather(*map(self._make, attempts), return_exceptions=True)
+        return {attempt.node: attempt.outcomes for attempt in attempts}
+
+    async def _make(self, attempt: Attempt, lone: bool = False) -> None:
         if self.in_memory:
             await asyncio.sleep(0)
-            with Attempt(self, call):
-                call.sent += 1
-                return self.client.execute_command(*call.command)
-        async with self._permits:
-            with Attempt(self, call) as attempt:
-                async with asyncio.timeout(None) as timeout:
-                    watchdog = _Watchdog(call.patience, timeout, self._blocking_pool)
-                    try:
-                        return await self._exchange(call)
-                    except BaseException:
-                        attempt.started = max(attempt.started, monotonic() - watchdog.seconds)
-                        if timeout.expired():
-                            await self._look_elsewhere()
-                        raise
-                    finally:
-                        watchdog.timer.cancel()
-
-    async def _look_elsewhere(self) -> None:
-        """After a timeout: the server may have been replaced, and redis-py saw only a cancellation."""
-        await self._drop_idle()
-        if self.clustered and self.client is not None and (self._refresh is None or self._refresh.done()):
-            self._refresh = asyncio.create_task(_refresh_slots(self.client), name="redislimits-slots")
-
-    async def _exchange(self, call: Call) -> Any:
-        if self.url and not self.clustered:
-            return await self._on_own_connection(call)
-        if self.client is None:
-            # Well behind the watchdog, since redis-py's timeouts take a stalled loop for a hung server.
-            self.client = self.cluster_client(max(2 * self.timeout, _SHORTEST_SOCKET_TIMEOUT))
-        call.sent += 1
-        return await self.client.execute_command(*call.command, **self.routing(call.node))
-
-    async def _on_own_connection(self, call: Call) -> Any:
-        idle = self._idle
-        connection = idle.pop() if idle else self._recipe.connection_class(**self._recipe.connection_kwargs)
+        if not attempt.begin():
+            return
+        link, watchdog = None, Watchdog(attempt.patience, self.blocking_pool)
         try:
-            if not connection.is_connected:
-                await connection.connect()
-            call.sent += 1
-            await connection.send_packed_command(call.frame or connection.pack_command(*call.command), False)
-            reply = await connection.read_response()
+            with watchdog:
+                if self.url:
+                    link = self._idle_link(attempt.node) or await self._new_link(attempt.node, watchdog)
+                    await self._converse(attempt, link, watchdog, attempt.outcomes)
+                elif self.in_memory:
+                    attempt.run_in_process()
+                elif lone:
+                    await self._at_arms_length(self._through_client(attempt, attempt.outcomes), watchdog)
+                else:
+                    await self._at_arms_length(self._borrowing(attempt, watchdog, attempt.outcomes), watchdog)
         except BaseException as error:
-            if leaves_connection_usable(error):
-                idle.append(connection)
-            else:
-                await connection.disconnect(nowait=True)
-                if isinstance(error, Exception):
-                    await self._drop_idle()  # whatever broke this one has probably broken them too
-            raise
-        idle.append(connection)
-        return reply
+            attempt.started = max(attempt.started, monotonic() - watchdog.seconds)
+            attempt.end(error)
+            if link:
+                await link.connection.disconnect(nowait=True)
+            if not isinstance(error, Exception):
+                raise
+            if self.clustered and not self.url and watchdog.expired:
+                self.refresh_client()  # the node may have been replaced, and the client saw no failure
+        else:
+            if attempt.end() and link:
+                self._park(attempt.node, link)
+                return
+            if link:
+                await link.connection.disconnect(nowait=True)
+        if link:
+            await self._drop_idle(attempt.node)  # whatever broke this one has probably broken them too
 
-    async def _drop_idle(self) -> None:
-        while self._idle:
-            await self._idle.pop().disconnect(nowait=True)
+    async def _converse(self, attempt: Attempt, link: Link, watchdog: Watchdog, outcomes: list[Any]) -> None:
+        connection = link.connection
+        if link.greeting:
+            await connection.send_packed_command(connection.pack_commands(link.greeting), False)
+            for _ in link.greeting:
+                await connection.read_response()
+                watchdog.fed = True
+            link.greeting = []
+        for number, chunk in enumerate(attempt.chunks(connection)):
+            watchdog.fed |= number > 0
+            await connection.send_packed_command(chunk, False)
+        for _ in attempt.calls:
+            try:
+                outcomes.append(await connection.read_response())
+            except redis.ResponseError as error:
+                outcomes.append(error)
+            watchdog.fed = True
+
+    def _idle_link(self, node: str) -> Link | None:
+        idle = self._idle[node]
+        return idle.pop() if idle and self._is_fresh(idle[-1]) else None
+
+    async def _new_link(self, node: str, watchdog: Watchdog) -> Link:
+        await self._drop_idle(node)  # any that are left have been idle too long
+        link = Link(self.address.connection(node, self._handshake, None), self.address.greeting)
+        connecting = self._errands.start(link.connection.connect())
+
+        def keep(_: object) -> None:
+            if link.connection.is_connected:
+                self._park(node, link)
+
+        try:
+            await asyncio.wait([connecting])
+        except asyncio.CancelledError:
+            # One that opens too late serves the next call, or a slow network would never be got through.
+            connecting.add_done_callback(keep)
+            self._walk_away(connecting, for_good=False)
+            raise
+        connecting.result()
+        watchdog.fed = True
+        return link
+
+    async def _at_arms_length(self, work: Coroutine[Any, Any, None], watchdog: Watchdog) -> None:
+        """The application's client runs in a task of its own, since it may swallow a cancellation."""
+        task = self._errands.start(work)
+        try:
+            await asyncio.wait([task])
+        except asyncio.CancelledError:
+            self._walk_away(task, for_good=not watchdog.expired)
+            raise
+        task.result()
+
+    def _walk_away(self, task: asyncio.Task[Any], for_good: bool) -> None:
+        """Cancelling closes the connection, so a few slow ones are left to finish their handshakes."""
+        if for_good or len(self._errands.left_running) >= self.most_calls // 4 + bool(self.url):
+            self._errands.stop(task)
+        else:
+            self._errands.leave(task, self._handshake)
+
+    async def _through_client(self, attempt: Attempt, outcomes: list[Any]) -> None:
+        """With the retries, redirects and tracing that the application gave it."""
+        routing = self._routing(attempt.node)
+        outcomes.append(await self.client.execute_command(*next(attempt.commands()), **routing))
+
+    async def _borrowing(self, attempt: Attempt, watchdog: Watchdog, outcomes: list[Any]) -> None:
+        if self.clustered:
+            lender = self._client_node(attempt.node)
+            connection = lender.acquire_connection()
+        else:
+            lender = self.client.connection_pool
+            connection = await lender.get_connection()
+        try:
+            await connection.connect()
+            if not attempt.over:
+                watchdog.count_on()
+                await self._converse(attempt, Link(connection, []), watchdog, outcomes)
+            if any(isinstance(outcome, redis.ReadOnlyError) for outcome in outcomes):
+                await connection.disconnect(nowait=True)
+        except BaseException:
+            await connection.disconnect(nowait=True)
+            raise
+        finally:
+            if released := lender.release(connection):  # a cluster's node takes it back at once
+                await released
+
+    def refresh_client(self) -> None:
+        if self._refresh is None or self._refresh.done():
+            self._refresh = self._errands.start(self.client.nodes_manager.initialize())
+            self._errands.leave(self._refresh, self._handshake)
+
+    async def _drop_idle(self, node: str) -> None:
+        idle, self._idle[node] = self._idle[node], []
+        for link in idle:
+            await link.connection.disconnect(nowait=True)
 
     async def close(self) -> None:
         """The application's own client stays open."""
         self._join_loop()
-        await self._drop_idle()
-        if self._refresh:
-            self._refresh.cancel()
-            await asyncio.wait([self._refresh])
-        if self.url and self.client is not None:
-            client, self.client = self.client, None
-            await client.aclose()
-
-
-async def _refresh_slots(client: Any) -> None:
-    with contextlib.suppress(Exception):  # the next timeout asks again
-        await client.nodes_manager.initialize()
-
-
-async def _despite_cancellation(work: Awaitable[T], cancelled: list[asyncio.CancelledError]) -> T:
-    """Finish the work, and keep a cancellation that comes meanwhile for later."""
-    task = asyncio.ensure_future(work)
-    while not task.done():  # some frameworks cancel again at every await
-        try:
-            await asyncio.wait([task])
-        except asyncio.CancelledError as error:
-            cancelled[:] = [error]
-    return task.result()
+        await self._errands.close(self.timeout)
+        for node in list(self._idle):
+            await self._drop_idle(node)

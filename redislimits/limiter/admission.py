@@ -3,8 +3,9 @@
 from typing import Any, NamedTuple
 
 from redislimits.errors import LedgerUnavailable
-from redislimits.ledger.ledger import Regroup, Reply, in_time
+from redislimits.ledger.ledger import Reply, in_time
 from redislimits.ledger.plans import Part
+from redislimits.ledger.sending import Regroup
 from redislimits.ledger.steps import Steps
 from redislimits.limiter.backlog import Backlog, Write
 from redislimits.limiter.callers import Caller

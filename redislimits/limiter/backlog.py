@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from redislimits.errors import LedgerError, LedgerUnavailable, iso
-from redislimits.ledger.ledger import Regroup
 from redislimits.ledger.plans import Part
+from redislimits.ledger.sending import Regroup
 from redislimits.ledger.steps import Steps, afresh_after_fork
 from redislimits.limiter.callers import Caller
 from redislimits.limiter.desk import Desk

@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from redislimits.errors import LimitExceeded
-from redislimits.ledger.ledger import Ledger, Regroup, Reply, new_id
+from redislimits.ledger.ledger import Ledger, Reply, new_id
 from redislimits.ledger.plans import Part, Planner
+from redislimits.ledger.sending import Regroup
 from redislimits.ledger.steps import Steps, T
 from redislimits.ledger.wire import Wire
 from redislimits.limiter.callers import Caller
@@ -54,7 +55,7 @@ class Desk:
             yield from caller.look_up_ceilings(self.policy)
 
     def parts(self, caller: Caller) -> list[Part]:
-        return self.planner.parts(caller.subjects, caller.ceilings, self.ledger.wire.clustered)
+        return self.planner.parts(caller.subjects, caller.ceilings, self.ledger.wire.split_by_slot)
 
     def over_parts(self, caller: Caller, work: Callable[[list[Part]], Steps[T]]) -> Steps[T]:
         try:

@@ -60,6 +60,14 @@ def owned(face):
 
 
 @pytest.fixture
+def cluster_client(face, library, owned):
+    """`cluster_client(url, **options)` makes an application's cluster client of this face."""
+    if face == "async" and redis.VERSION < (8, 2):
+        pytest.skip("an asyncio cluster client needs redis-py 8.2")
+    return lambda url, **options: owned(library.RedisCluster.from_url(url, **options))
+
+
+@pytest.fixture
 def at_once():
     """`at_once(work, count)` runs `work(number)` on that many threads, released together."""
 

@@ -11,6 +11,7 @@ from tests.servers import wait_until
 
 RULES = documented("ACL SETUSER").split()[3:]
 FOR_REDIS_PY = {"asking", "cluster|slots", "command", "ping"}
+FOR_CONNECTING = {"auth", "client", "cluster", "select"}  # named above, or needed only by some URLs
 
 
 def commands(pattern, *globs):
@@ -21,6 +22,7 @@ def commands(pattern, *globs):
 def test_the_acl_lists_exactly_the_commands_in_the_source():
     in_scripts = commands(r'(?:call|read|redis)\w*\(\s*"([A-Z]+)"', "lua/**/*.lua")
     in_python = commands(r'\(\s*b?"([A-Z]{4,})",', "redislimits/ledger/*.py", "redislimits/limiter/*.py")
+    in_python -= FOR_CONNECTING
     assert {rule[1:] for rule in RULES if rule.startswith("+")} == in_scripts | in_python | FOR_REDIS_PY
 
 
