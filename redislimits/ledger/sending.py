@@ -114,9 +114,12 @@ def _persevere(wire: Wire, pending: list[_Pending]) -> Steps[None]:
         pending = [each for each in pending if recovery.takes(each)]
         if recovery.pause:
             yield recovery.pause
-        if recovery.found_shards:
-            yield from _tell_cluster_from_proxy(wire)
-        elif recovery.slots_in_doubt and pending:
+        if recovery.found_shards and not wire.url and (yield from _is_cluster(wire)):
+            wire.split_by_slot = False
+            for each in pending:
+                each.outcome = _plain_client_of_a_cluster()
+            return
+        if recovery.slots_in_doubt and pending:
             yield from _look_at_slots(wire)
         yield from _try(wire, pending)
 
@@ -144,6 +147,7 @@ class _Recovery:
             pass  # another call found the shards while this one waited
         elif call.mixed and isinstance(error, errors.ClusterCrossSlotError):
             self.found_shards = wire.split_by_slot = True
+            self.slots_in_doubt |= bool(wire.url)  # a proxy that shards will refuse to list them
         elif isinstance(error, _WORTH_RETRYING) and self._has_time(each):
             each.retries += 1
             self.slots_in_doubt |= wire.clustered
@@ -187,17 +191,13 @@ def _plain_client_of_a_cluster() -> ConfigError:
     return ConfigError("this Redis is a cluster: pass its URL, or a RedisCluster client")
 
 
-def _tell_cluster_from_proxy(wire: Wire) -> Steps[None]:
-    """Both answer CROSSSLOT. If this finds out nothing, a cluster shows itself by its first redirect."""
-    if wire.url:
-        yield from _look_at_slots(wire)
-        return
+def _is_cluster(wire: Wire) -> Steps[bool]:
+    """If this fails for another reason than a proxy, a cluster shows itself by its first redirect."""
     try:
         yield Call(("CLUSTER", "SLOTS"), None, wire.timeout)
     except _FAILURES:
-        return
-    wire.split_by_slot = False
-    raise _plain_client_of_a_cluster()
+        return False
+    return True
 
 
 def _find_nodes(wire: Wire, calls: Sequence[Call]) -> Steps[None]:

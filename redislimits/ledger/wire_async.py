@@ -35,6 +35,8 @@ class AsyncWire(Wire):
                 "pass the cluster's URL, or install redis>=8.2"
             )
         self._handshake = max(_HANDSHAKE_TIMEOUTS * timeout, _SHORTEST_HANDSHAKE)
+        # They hold connections of the application's pool, which must have some left for others.
+        self._most_left_running = self.most_calls if self.url else (self.most_calls + 2) // 4
         self._pid = os.getpid()
         afresh_after_fork(self)
 
@@ -200,7 +202,7 @@ class AsyncWire(Wire):
 
     def _walk_away(self, task: asyncio.Task[Any], for_good: bool) -> None:
         """Cancelling closes the connection, so a few slow ones are left to finish their handshakes."""
-        if for_good or len(self._errands.left_running) >= self.most_calls // 4 + bool(self.url):
+        if for_good or len(self._errands.left_running) >= self._most_left_running:
             self._errands.stop(task)
         else:
             self._errands.leave(task, self._handshake)

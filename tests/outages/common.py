@@ -102,7 +102,7 @@ def use_everything(limiter):
 
 
 def documented(opening):
-    """The fenced block of docs/guarantees.md that starts with this text."""
-    page = (ROOT / "docs" / "guarantees.md").read_text("utf-8")
+    """The fenced block of the manual that starts with this text."""
+    page = "".join(path.read_text("utf-8") for path in (ROOT / "docs").glob("*.md"))
     (block,) = (block for block in re.findall(r"```\w+\n(.*?)```", page, re.S) if block.startswith(opening))
     return block

@@ -1,4 +1,4 @@
-"""The ACL in docs/guarantees.md is all that the library needs, and no more."""
+"""The ACL in docs/servers.md is all that the library needs, and no more."""
 
 import re
 
