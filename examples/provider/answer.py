@@ -28,4 +28,4 @@ class Answer:
     def charge(self, events: int | None) -> Charge:
         """A stream that breaks after so many events is billed for no more words than that."""
         output = self.output_tokens if events is None else min(self.output_tokens, events)
-        return Charge(self.request.model, self.input_tokens, output, self.cached_tokens)
+        return Charge(self.request, self.input_tokens, output, self.cached_tokens)

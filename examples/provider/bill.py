@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from decimal import Decimal
 
+from examples.provider.script import Request
+
 # Dollars per million tokens: input, output, and input read from the cache.
 PRICES = {
     "m": ("3", "15", "0.30"),
     "gpt-4o-mini": ("0.15", "0.60", "0.075"),
-    "gpt-5-mini": ("0.25", "2", "0.025"),
     "claude-haiku-4-5": ("1", "5", "0.10"),
     "claude-sonnet-4-5": ("3", "15", "0.30"),
     "gemini-2.5-flash": ("0.30", "2.50", "0.03"),
@@ -20,7 +21,7 @@ PRICES = {
 class Charge:
     """One line of the bill. A model with no listed price costs what "m" does."""
 
-    model: str
+    request: Request
     input_tokens: int
     output_tokens: int
     cached_tokens: int = 0
@@ -28,5 +29,5 @@ class Charge:
     @property
     def usd(self) -> Decimal:
         tokens = (self.input_tokens - self.cached_tokens, self.output_tokens, self.cached_tokens)
-        prices = PRICES.get(self.model, PRICES["m"])
+        prices = PRICES.get(self.request.model, PRICES["m"])
         return sum((Decimal(price) * n for price, n in zip(prices, tokens, strict=True)), Decimal()) / 10**6

@@ -1,0 +1,69 @@
+"""One model call, as the HTTP side and the turn that pays for it both see it."""
+
+from collections.abc import Awaitable
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple, Protocol
+
+from redislimits.pricing import StreamMeter, Usage
+
+
+class Outcome(Enum):
+    ANSWERED = auto()  # the whole reply came
+    STOPPED = auto()  # a part of it came, which is estimated
+    UNANSWERED = auto()  # the provider has the request, but said nothing: it costs what it held
+    FAILED = auto()  # never sent, or answered with an error: it costs nothing
+
+
+class Output(NamedTuple):
+    """The output tokens to hold for each of `choices` answers.
+
+    The budget may lower `most` as far as the turn's rules allow, but never under `least`.
+    """
+
+    most: int
+    least: int = 0
+    choices: int = 1
+
+
+class Permit(NamedTuple):
+    """The terms on which a call may be sent."""
+
+    cap: int
+    tools_off: bool = False
+
+
+@dataclass(eq=False)
+class ModelCall:
+    """`output` is None for a call that generates nothing."""
+
+    model: str | None
+    provider: str | None
+    prompt_tokens: int
+    output: Output | None
+    meter: StreamMeter = field(init=False)
+    whole: tuple[Usage, bool] | None = None  # for a reply that is no stream, in place of the meter's result
+
+    def __post_init__(self) -> None:
+        self.meter = StreamMeter(self.prompt_tokens)
+
+    @property
+    def kind(self) -> str:
+        return "reply" if self.output else "embedding"
+
+    def result(self, finished: bool) -> tuple[Usage, bool]:
+        """The usage so far, and whether it is an estimate."""
+        return self.whole or self.meter.result(finished)
+
+
+class Payer(Protocol):
+    """Pays for one call. For an async client, `open` and `close` return awaitables."""
+
+    def open(self, call: ModelCall) -> Permit | Awaitable[Permit]:
+        """Hold what the call may cost, or raise one of `refusals.REFUSALS`."""
+
+    def close(self, outcome: Outcome) -> Awaitable[None] | None:
+        """Bill the call. It is done even if the awaitable is cancelled."""
+
+    def close_later(self, outcome: Outcome) -> None:
+        """`close` for the garbage collector, which may interrupt any code: it takes no lock."""

@@ -1,0 +1,50 @@
+"""Builds an HTTP client as its own class would, and puts the meter in front of its transports."""
+
+import importlib
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from redislimits.metering.calls import Payer
+from redislimits.metering.exchange import Meter
+from redislimits.metering.transports import AsyncTransport, BlockingTransport
+
+
+def _library(client_class: object, base: str) -> ModuleType:
+    if client_class is None:
+        try:
+            return importlib.import_module("httpx2")
+        except ImportError:
+            raise ImportError("A metered client needs httpx2: pip install 'redislimits[http]'") from None
+    for name in ("httpx2", "httpx"):
+        library = sys.modules.get(name)
+        if library and isinstance(client_class, type) and issubclass(client_class, getattr(library, base)):
+            return library
+    raise TypeError(f"client_class must be httpx2.{base}, httpx.{base} or a subclass, got {client_class!r}")
+
+
+def metered_client(
+    payer: Callable[[], Payer],
+    *,
+    asynchronous: bool,
+    max_output_tokens: int | None,
+    provider: str | None,
+    client_class: type | None,
+    options: dict[str, Any],
+) -> Any:
+    """`payer` is called for each model call, in the caller's context."""
+    base = "AsyncClient" if asynchronous else "Client"
+    httpx = _library(client_class, base)
+    defaults = {
+        "timeout": httpx.Timeout(600, connect=5),
+        "limits": httpx.Limits(max_connections=1000, max_keepalive_connections=100),
+        "follow_redirects": True,
+    }
+    client = (client_class or getattr(httpx, base))(**defaults | options)
+    meter = Meter(httpx, payer, max_output_tokens, provider)
+    wrap = AsyncTransport if asynchronous else BlockingTransport
+    # Passing a transport of our own would switch off the client's proxies, TLS options and limits.
+    client._transport = wrap(client._transport, meter)
+    client._mounts = {pattern: mount and wrap(mount, meter) for pattern, mount in client._mounts.items()}
+    return client

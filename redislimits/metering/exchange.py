@@ -1,0 +1,213 @@
+"""One request and its reply, written once for blocking and async clients.
+
+Its generators yield the result of each call that does I/O. An async transport awaits that, and a blocking
+one hands it straight back.
+"""
+
+import logging
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any, Protocol, TypeAlias
+
+from redislimits.metering import refusals
+from redislimits.metering.apis import api_at, unreadable_spend_at
+from redislimits.metering.calls import Outcome, Payer, Permit
+from redislimits.metering.replies import Events, Items, Reader, Whole
+from redislimits.metering.requests import Address, ModelRequest
+from redislimits.pricing.hosts import seller_at
+
+log = logging.getLogger("redislimits")
+
+Exchanging: TypeAlias = Generator[Any, Any, Any]
+
+_NOT_SENT = ("ConnectError", "ConnectTimeout", "PoolTimeout", "ProxyError", "UnsupportedProtocol")
+_COMPRESSIONS = ("gzip", "deflate", "br", "zstd")
+
+
+@dataclass
+class Meter:
+    """What the calls of one client share. `httpx` is the library of its class: httpx2 or httpx."""
+
+    httpx: ModuleType
+    payer: Callable[[], Payer]
+    max_output_tokens: int | None
+    provider: str | None
+    hosts_without_usage: set[str] = field(default_factory=set)
+    _warned: set[tuple[str, str]] = field(default_factory=set)
+
+    def warn_once(self, message: str, subject: str) -> None:
+        if (message, subject) not in self._warned:
+            self._warned.add((message, subject))
+            log.warning(message, subject)
+
+
+class Reading:
+    """A reply on its way to the caller. Its call is closed once, however the reading ends."""
+
+    def __init__(self, reader: Reader, payer: Payer, check: Callable[[], None]) -> None:
+        self.read, self.rest = reader.read, reader.rest
+        self._reader, self._check = reader, check
+        self._payers = [payer]  # taken by whichever thread ends it first
+
+    def end(self, finished: bool) -> Any:
+        try:
+            payer = self._payers.pop()
+        except IndexError:
+            return None
+        outcome = self._reader.end(finished)
+        if outcome is Outcome.ANSWERED:
+            self._check()
+        return payer.close(outcome)
+
+    def __del__(self) -> None:
+        if self._payers:
+            self._payers.pop().close_later(Outcome.STOPPED)
+
+
+class Link(Protocol):
+    """The transport underneath, with httpx's blocking or async calls."""
+
+    def send(self, request: Any) -> Any: ...
+
+    def read(self, message: Any) -> Any:
+        """The whole body of a request or a response."""
+
+    def watch(self, request: Any) -> Callable[[], bool]:
+        """Returns a function that says whether the request may have been sent."""
+
+    def tap(self, response: Any, decode: bool, reading: Reading) -> Any:
+        """The response's body, as a stream that goes through `reading`."""
+
+
+def exchange(meter: Meter, link: Link, request: Any) -> Exchanging:
+    """Returns the response to give to the client."""
+    url = request.url
+    path = url.path if request.method == "POST" else ""
+    if (api := api_at(path)) is None:
+        if ending := unreadable_spend_at(path):
+            meter.warn_once(
+                "Requests to %s cost money that a metered client can't read, so no limit applies to them. "
+                "Book them with turn.record(usd=...).",
+                ending,
+            )
+        return (yield link.send(request))
+    asked = ModelRequest(
+        api,
+        Address(url.netloc.decode(), path),
+        (yield link.read(request)),
+        provider=meter.provider or seller_at(f"{url.scheme}://{url.host}{path}"),
+        most_output=meter.max_output_tokens,
+        signed=request.headers.get("authorization", "").startswith("AWS4-"),
+    )
+    payer = meter.payer()
+    try:
+        permit = yield payer.open(asked.call)
+    except refusals.REFUSALS as refusal:
+        return refusals.as_response(refusal, meter.httpx)
+    return (yield from _Permitted(meter, link, request, asked, payer, permit).run())
+
+
+@dataclass
+class _Permitted:
+    """A call that holds its money, from sending it to the start of its reply."""
+
+    meter: Meter
+    link: Link
+    request: Any
+    asked: ModelRequest
+    payer: Payer
+    permit: Permit
+    _hide_usage = False
+    _if_it_raises = Outcome.FAILED
+
+    def run(self) -> Exchanging:
+        try:
+            response = yield from self._send_for_usage()
+        except GeneratorExit:
+            self.payer.close_later(Outcome.UNANSWERED)
+            raise
+        except BaseException:
+            yield self.payer.close(self._if_it_raises)
+            raise
+        if not response.is_success:
+            yield self.payer.close(Outcome.FAILED)
+            return response
+        reading = Reading(self._reader(response), self.payer, _CapCheck(self.meter, self.asked, self.permit))
+        decode = "content-encoding" in response.headers
+        return self._with_body(response, self.link.tap(response, decode, reading))
+
+    def _send_for_usage(self) -> Exchanging:
+        host = self.asked.address.host
+        self._hide_usage = self.asked.lacks_usage and host not in self.meter.hosts_without_usage
+        response = yield from self._send()
+        if not (self._hide_usage and response.status_code in (400, 422)):
+            return response
+        complaint = yield self.link.read(response)
+        if b"stream_options" not in complaint and b"include_usage" not in complaint:
+            return self._with_body(response, self.meter.httpx.ByteStream(complaint))
+        self._hide_usage = False
+        response = yield from self._send()
+        if response.is_success:  # a complaint about something else may quote the whole request
+            self.meter.hosts_without_usage.add(host)
+            self.meter.warn_once("%s rejects stream_options, so its streams may be estimated.", host)
+        return response
+
+    def _send(self) -> Exchanging:
+        httpx, original = self.meter.httpx, self.request
+        headers = original.headers.copy()
+        for name in ("content-length", "transfer-encoding"):
+            headers.pop(name, None)
+        content = self.asked.content(self.permit, self._hide_usage)
+        # A copy, so that a redirect or a retry starts from what the caller asked for.
+        request = httpx.Request("POST", original.url, headers=headers, content=content)
+        request.extensions = original.extensions
+        was_sent = self.link.watch(request)
+        try:
+            return (yield self.link.send(request))
+        except BaseException as error:
+            if was_sent() and not isinstance(error, tuple(getattr(httpx, name) for name in _NOT_SENT)):
+                self._if_it_raises = Outcome.UNANSWERED
+            raise
+
+    def _reader(self, response: Any) -> Reader:
+        asked, content_type = self.asked, response.headers.get("content-type", "").lower()
+        if "event-stream" in content_type or (asked.streams and "json" not in content_type):
+            return Events(asked.call, self._hide_usage)
+        self._hide_usage = False
+        if asked.address.path.endswith(":streamGenerateContent"):
+            return Items(asked.call)
+        return Whole(asked.call, asked.most_output(self.permit), asked.in_background)
+
+    def _with_body(self, response: Any, stream: Any) -> Any:
+        """The same response around a body that is no longer compressed, and may lack an event."""
+        headers = response.headers
+        compressed = any(name in headers.get("content-encoding", "").lower() for name in _COMPRESSIONS)
+        if compressed or self._hide_usage:
+            headers = headers.copy()
+            headers.pop("content-length", None)
+            if compressed:
+                del headers["content-encoding"]
+        return self.meter.httpx.Response(
+            response.status_code, headers=headers, stream=stream, extensions=response.extensions
+        )
+
+
+class _CapCheck:
+    """Says so if `max_output_tokens` did not bind a call. It keeps no hold on the request's body."""
+
+    def __init__(self, meter: Meter, asked: ModelRequest, permit: Permit) -> None:
+        self._meter, self._call, self._host = meter, asked.call, asked.address.host
+        self._held = permit.cap * (asked.call.output.choices if asked.call.output else 1)
+
+    def __call__(self) -> None:
+        if self._meter.max_output_tokens is None:
+            return
+        try:
+            usage, estimated = self._call.result(True)
+        except ValueError:
+            return
+        if usage.output_tokens > self._held and not estimated:
+            self._meter.warn_once(
+                "A reply from %s was longer than its output cap, so calls to it can overspend.", self._host
+            )

@@ -1,0 +1,156 @@
+"""Reads a reply's bytes as they go by, and leaves its usage on the call."""
+
+import codecs
+import json
+import re
+from contextlib import suppress
+from typing import Protocol
+
+from redislimits.metering.calls import ModelCall, Outcome
+from redislimits.pricing import Usage, estimate_tokens
+from redislimits.pricing.estimates import tokens_for
+
+_EVENT_ENDS = (b"\n\n", b"\r\r", b"\n\r\n")
+_BETWEEN_ITEMS = re.compile(r"[\s,\[\]]*")
+_json = json.JSONDecoder()
+
+
+class Reader(Protocol):
+    def read(self, chunk: bytes) -> bytes:
+        """Take the next bytes, and return those that the caller gets now."""
+
+    def rest(self) -> bytes:
+        """What the caller has yet to get when no more will come."""
+
+    def end(self, finished: bool) -> Outcome:
+        """Account for what is left. `finished` says that the body came to its end."""
+
+
+def _stream_outcome(call: ModelCall, finished: bool) -> Outcome:
+    """SDKs close a stream at its last event, without waiting for the end of the body."""
+    try:
+        return Outcome.ANSWERED if finished or not call.result(False)[1] else Outcome.STOPPED
+    except ValueError:  # counts past what one charge can be
+        return Outcome.UNANSWERED
+
+
+class Events:
+    """Server-sent events. With `hide_usage`, the event that holds only usage is not passed on."""
+
+    def __init__(self, call: ModelCall, hide_usage: bool) -> None:
+        self._call, self._hide_usage = call, hide_usage
+        self._event = bytearray()
+        self._done = False
+
+    def read(self, chunk: bytes) -> bytes:
+        if not self._event and chunk.find(b"\n") == len(chunk) - 2 and chunk.endswith(b"\n\n"):
+            return chunk if self._take(chunk) else b""  # most chunks are one whole event of one line
+        passed = []
+        for line in chunk.splitlines(keepends=True):
+            self._event += line
+            if self._event.endswith(_EVENT_ENDS):
+                event, self._event = bytes(self._event), bytearray()
+                if self._take(event):
+                    passed.append(event)
+        return b"".join(passed) if self._hide_usage else chunk
+
+    def _take(self, event: bytes) -> bool:
+        """Meter one event, and say whether the caller gets it."""
+        data = b"\n".join([line[5:] for line in event.splitlines() if line.startswith(b"data:")]).strip()
+        if data == b"[DONE]":
+            self._done = True
+        elif data:
+            try:
+                value = _json.decode(data.decode(errors="replace"))
+            except (ValueError, RecursionError):
+                value = data  # the meter goes by its length
+            self._call.meter.feed(value)
+            if self._hide_usage and isinstance(value, dict) and value.get("usage"):
+                return bool(value.get("choices") or value.get("error"))
+        return True
+
+    def rest(self) -> bytes:
+        event, self._event = bytes(self._event), bytearray()
+        passed = self._take(event)
+        if event.strip() and not (self._call.meter.seen or event.startswith(b":")):
+            self._call.meter.feed(event)  # it was no event stream after all
+        return event if passed and self._hide_usage else b""
+
+    def end(self, finished: bool) -> Outcome:
+        return _stream_outcome(self._call, finished or self._done)
+
+
+class Items:
+    """A JSON array that arrives item by item, which is how Gemini streams without `alt=sse`."""
+
+    def __init__(self, call: ModelCall) -> None:
+        self._call = call
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._pieces: list[str] = []
+        self._size = self._next_try = 0
+
+    def read(self, chunk: bytes) -> bytes:
+        self._pieces.append(self._decoder.decode(chunk))
+        self._size += len(self._pieces[-1])
+        if self._size >= self._next_try:
+            self._take_whole_items()
+        return chunk
+
+    def _take_whole_items(self) -> None:
+        text, start = "".join(self._pieces), 0
+        while between := _BETWEEN_ITEMS.match(text, start):
+            try:
+                item, start = _json.raw_decode(text, between.end())
+            except (ValueError, RecursionError):
+                start = between.end()
+                break
+            self._call.meter.feed(item)
+        self._pieces, self._size = [text[start:]], len(text) - start
+        self._next_try = 2 * self._size  # trying at every chunk would be quadratic in a long item
+
+    def rest(self) -> bytes:
+        return b""
+
+    def end(self, finished: bool) -> Outcome:
+        self._take_whole_items()
+        if finished and self._size:
+            self._call.meter.feed(self._pieces[0])
+        return _stream_outcome(self._call, finished)
+
+
+class Whole:
+    """One JSON document. `most_output` bounds the estimate of one that has no usage."""
+
+    def __init__(self, call: ModelCall, most_output: int | None, in_background: bool) -> None:
+        self._call, self._most_output, self._in_background = call, most_output, in_background
+        self._chunks: list[bytes] = []
+
+    def read(self, chunk: bytes) -> bytes:
+        self._chunks.append(chunk)
+        return chunk
+
+    def rest(self) -> bytes:
+        return b""
+
+    def end(self, finished: bool) -> Outcome:
+        content, self._chunks = b"".join(self._chunks), []
+        document = None
+        try:
+            document = json.loads(content)
+            self._call.whole = Usage.from_response(document), False
+            return Outcome.ANSWERED
+        except (TypeError, ValueError, RecursionError):
+            if self._in_background:  # the work goes on after this reply
+                return Outcome.UNANSWERED
+        self._call.whole = Usage(self._call.prompt_tokens, self._estimate_output(document, content)), True
+        return Outcome.ANSWERED if finished else Outcome.STOPPED
+
+    def _estimate_output(self, document: object, content: bytes) -> int:
+        if not self._call.output:
+            return 0
+        tokens = tokens_for(len(content))
+        if isinstance(document, dict):
+            answers = [document.get(name) for name in ("choices", "candidates", "output", "content")]
+            with suppress(ValueError):  # nested too deeply
+                tokens = estimate_tokens(answers) if any(answers) else tokens
+        return tokens if self._most_output is None else min(tokens, self._most_output)

@@ -1,0 +1,103 @@
+"""What a request may cost, and the body to send once its terms are known."""
+
+import json
+from typing import NamedTuple
+
+from redislimits.metering.apis import Api, Body, model_at
+from redislimits.metering.calls import ModelCall, Output, Permit
+from redislimits.pricing.estimates import estimate_tokens, tokens_for
+from redislimits.pricing.responses import model_of
+
+# Held for a call whose cap is left alone. Its own cap is often a hundred times the usual reply.
+_USUAL_OUTPUT = 1000
+_MOST_CHOICES = 10_000  # more than any provider takes; it keeps a mistyped `n` within what can be held
+
+
+class Address(NamedTuple):
+    """Where a request goes. It has no query, since a key may be in that."""
+
+    host: str
+    path: str
+
+
+def _parse(content: bytes) -> Body | None:
+    try:
+        body = json.loads(content)
+    except (ValueError, RecursionError):
+        return None
+    return body if isinstance(body, dict) else None
+
+
+def _prompt_tokens(body: Body | None, content: bytes) -> int:
+    try:
+        return tokens_for(len(content)) if body is None else estimate_tokens(body)
+    except (TypeError, ValueError, RecursionError):
+        return tokens_for(len(content))
+
+
+class ModelRequest:
+    """`most_output` is the client's `max_output_tokens`. A `signed` body can't be changed."""
+
+    def __init__(
+        self,
+        api: type[Api],
+        address: Address,
+        content: bytes,
+        *,
+        provider: str | None,
+        most_output: int | None,
+        signed: bool,
+    ) -> None:
+        body = _parse(content)
+        model = model_of(body or {}) or model_of({"model": model_at(address.path)})
+        self.address, self._content = address, content
+        self._api = api(body or {}, model, provider)
+        self._sealed = signed or body is None
+        self._own_cap = self._api.cap
+        self._caps = most_output is not None and bool(api.cap_fields) and not self._sealed
+        self.streams = bool(self._api.body.get("stream")) or ":stream" in address.path
+        self.in_background = self._api.body.get("background") is True
+        output = self._output(most_output) if api.generates else None
+        self.call = ModelCall(model, provider, _prompt_tokens(body, content), output)
+
+    def _output(self, most: int | None) -> Output:
+        own, choices = self._own_cap, min(self._api.choices, _MOST_CHOICES)
+        if most is None:
+            usual = _USUAL_OUTPUT if own is None else min(own, _USUAL_OUTPUT)
+            return Output(usual, usual)
+        if not self._caps:
+            fixed = most if own is None else own
+            return Output(fixed, fixed, choices)
+        thinking = self._api.thinking_budget
+        least = thinking + 1 if thinking else 0  # the answer needs room as well
+        return (
+            Output(most, least, choices) if own is None else Output(min(most, own), min(least, own), choices)
+        )
+
+    def most_output(self, permit: Permit) -> int | None:
+        """How many tokens the provider is allowed to generate, if it is given a cap."""
+        cap = permit.cap if self._caps else self._own_cap
+        return None if cap is None else cap * self._api.choices
+
+    @property
+    def lacks_usage(self) -> bool:
+        """Whether this is a stream that reports its usage only if asked, and the caller has not asked."""
+        if self._sealed or not (self.streams and self._api.streams_usage_on_request):
+            return False
+        options = self._api.body.get("stream_options")
+        return options is None or (isinstance(options, dict) and not options.get("include_usage"))
+
+    def content(self, permit: Permit, ask_for_usage: bool) -> bytes:
+        """The caller's own bytes, unless something in them has to change."""
+        recap = self._caps and permit.cap != self._own_cap
+        if self._sealed or not (recap or permit.tools_off or ask_for_usage):
+            return self._content
+        if recap:
+            self._api.set_cap(permit.cap)
+        if permit.tools_off:
+            self._api.switch_tools_off()
+        body = self._api.body
+        if ask_for_usage:
+            body = body | {"stream_options": (body.get("stream_options") or {}) | {"include_usage": True}}
+        # Half a surrogate pair is not UTF-8. Python's escape for it is JSON's too.
+        return json.dumps(body, ensure_ascii=False, separators=(",", ":")).encode(errors="backslashreplace")
