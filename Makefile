@@ -1,12 +1,15 @@
 PYTHON ?= python3
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-oldest lint bench
 
 demo: .venv-demo/installed
 	.venv-demo/bin/redislimits demo
 
 test: .venv/installed
 	.venv/bin/pytest -n 2 --dist worksteal
+
+test-oldest: .venv-oldest/installed
+	.venv-oldest/bin/pytest -n 2 --dist worksteal tests/outages tests/cli/test_doctor.py tests/cli/test_status.py
 
 lint: .venv/installed
 	.venv/bin/ruff check .
@@ -20,9 +23,10 @@ bench: .venv-bench/installed
 
 .venv/installed: EXTRAS = [test,lint]
 .venv-bench/installed: EXTRAS = [bench]
+.venv-oldest/installed: ALSO = redis==5.3.0 rich==13.9.0 pytest pytest-timeout pytest-xdist
 
 %/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: try make PYTHON=python3.11")'
 	$(PYTHON) -m venv $*
-	$*/bin/pip install --quiet --disable-pip-version-check --no-compile --editable '.$(EXTRAS)'
+	$*/bin/pip install --quiet --disable-pip-version-check --no-compile --editable '.$(EXTRAS)' $(ALSO)
 	@touch $@

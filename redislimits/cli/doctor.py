@@ -1,5 +1,6 @@
 """Checks that a server can keep a ledger. It reads INFO, since hosted servers often withhold CONFIG."""
 
+import itertools
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ import redis
 from redislimits.cli.output import Line, columns, styled
 from redislimits.cli.session import Session
 from redislimits.errors import RedisLimitsError
+from redislimits.ledger import keys
 
 State = Literal["ok", "warning", "failed"]
 Result = tuple[State, str]
@@ -17,6 +19,8 @@ Info = dict[str, Any]
 
 _COLOURS = {"ok": "green", "warning": "yellow", "failed": "bold red"}
 _NEARLY_FULL = 0.9
+_LONGEST_LAG = 2
+_FENCE = f"min-replicas-to-write 1 and min-replicas-max-lag {_LONGEST_LAG}"
 
 
 @dataclass(frozen=True)
@@ -74,10 +78,41 @@ _CHECKS: dict[str, Callable[[Info], Result]] = {
 }
 
 
+def _key_on(session: Session, node: str | None) -> str:
+    """Some hosted servers refuse a script that names no key. This one is never written."""
+    names = (keys.user(session.namespace, f"doctor{number}") for number in itertools.count())
+    return next(name for name in names if session.nodes(name) == [node])
+
+
+def _failover(session: Session, info: Info) -> Result:
+    """A frozen primary that was replaced takes writes when it wakes, unless it needs a standby for them."""
+    if (in_touch := info.get("min_slaves_good_slaves")) is None:
+        return "warning", f"a primary that was replaced can take writes that are then lost: set {_FENCE}"
+    try:
+        settings = session.ask("CONFIG GET", "min-replicas-*")
+    except redis.ResponseError:
+        settings = {}
+    if in_touch < int(settings.get("min-replicas-to-write", 1)):
+        return "failed", "fewer standbys are in touch than min-replicas-to-write, so every write is refused"
+    if (lag := int(settings.get("min-replicas-max-lag", 0))) > _LONGEST_LAG:
+        return "warning", f"a primary that was replaced can take writes for {lag} s: set {_FENCE}"
+    return "ok", "a primary that loses its standbys stops taking writes"
+
+
+def _can_fail_over(session: Session, info: Info) -> bool:
+    """A cluster's primary stops by itself once it is cut off."""
+    has_standbys = info.get("connected_slaves") or "min_slaves_good_slaves" in info or session.under_sentinel
+    return bool(has_standbys) and info.get("role") == "master" and not session.clustered
+
+
 def _scripting(session: Session, node: str | None) -> Result:
     try:
-        session.ask("EVAL", "#!lua flags=no-writes\nreturn cmsgpack.pack(1)", 0, node=node)
+        session.ask(
+            "EVAL", "#!lua flags=no-writes\nreturn cmsgpack.pack(1)", 1, _key_on(session, node), node=node
+        )
     except redis.ResponseError as error:
+        if isinstance(error, redis.exceptions.NoPermissionError) and re.search(r"\bkeys?\b", str(error)):
+            return "warning", f"not checked, since this user may not use namespace {session.namespace}"
         return "failed", f"scripts do not run: {error}"
     return "ok", "Lua runs"
 
@@ -93,6 +128,8 @@ def _examine(session: Session, node: str | None) -> Iterator[Finding]:
                 yield Finding(node, name, *check(info))
             except KeyError as missing:
                 yield Finding(node, name, "warning", f"not checked, since INFO has no {missing}")
+        if _can_fail_over(session, info):
+            yield Finding(node, "failover", *_failover(session, info))
     yield Finding(node, "scripting", *_scripting(session, node))
 
 

@@ -157,6 +157,10 @@ class Session:
     def clustered(self) -> bool:
         return isinstance(self._client, redis.RedisCluster | redis.asyncio.RedisCluster)
 
+    @property
+    def under_sentinel(self) -> bool:
+        return hasattr(getattr(self._client, "connection_pool", None), "get_master_address")
+
     def nodes(self, key: str | None = None) -> list[str | None]:
         """The primaries of a cluster, or the one that has `key`. A single server is None."""
         if not self.clustered:
@@ -191,7 +195,7 @@ class Session:
         else:
             pool = self._client.connection_pool
             settings, kind, found = pool.connection_kwargs, pool.connection_class, {}
-            if hasattr(pool, "get_master_address"):
+            if self.under_sentinel:
                 found = dict(zip(("host", "port"), self._wait(pool.get_master_address()), strict=True))
         return {**settings, **found, "tls": bool(settings.get("ssl")) or "SSL" in kind.__name__}
 

@@ -139,12 +139,12 @@ def test_the_documented_setting_keeps_a_cluster_serving_once_it_gives_a_node_up(
 
 
 def test_a_client_whose_table_of_nodes_changes_under_a_call_loses_no_spend(
-    cluster, owned, library, build, user
+    cluster, cluster_client, build, user
 ):
     def trip(*command, **routing):
         raise RuntimeError("dictionary changed size during iteration")
 
-    client = owned(library.RedisCluster.from_url(cluster.url))
+    client = cluster_client(cluster.url)
     limiter = build(client, *WINDOWS)
     client.execute_command = trip
     assert limiter.charge(usd=2, user=user) is None

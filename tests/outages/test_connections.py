@@ -7,8 +7,10 @@ import traceback
 from urllib.parse import quote
 
 import pytest
+import redis.asyncio
 
-from redislimits import ConfigError, LedgerUnavailable
+from redislimits import AsyncLimiter, ConfigError, LedgerUnavailable
+from redislimits.ledger import wire
 from tests.outages.common import WINDOWS, Standing, documented, standing, use_everything
 from tests.servers import Sentinel, Server, free_port, wait_until
 
@@ -45,6 +47,9 @@ def guarded(needs_server, tmp_path_factory):
         "redis://:{password}@127.0.0.1:{port}/3",
         "redis://default:{password}@127.0.0.1:{port}?protocol=3&decode_responses=True",
         "rediss://:{password}@127.0.0.1:{tls_port}?ssl_ca_certs={tls_cert_file}",
+        "rediss://:{password}@localhost:{tls_port}?ssl_cert_reqs=CERT_NONE",
+        "rediss://:{password}@127.0.0.1:{tls_port}?ssl_cert_reqs=none&client_name=ledger",
+        "rediss://:{password}@127.0.0.1:{tls_port}?ssl_ca_certs={tls_cert_file}&ssl_cert_reqs=CERT_REQUIRED",
         "unix://:{password}@{unixsocket}?db=2",
     ],
 )
@@ -52,18 +57,77 @@ def test_urls(guarded, build, url):
     use_everything(build(url.format(password=ENCODED, **guarded.settings), *WINDOWS))
 
 
-def test_a_certificate_that_is_not_trusted_is_refused(guarded, build):
-    limiter = build(f"rediss://:{ENCODED}@127.0.0.1:{guarded.settings['tls_port']}", *WINDOWS)
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "127.0.0.1:{tls_port}",
+        "127.0.0.1:{tls_port}?ssl_cert_reqs=CERT_REQUIRED",
+        "localhost:{tls_port}?ssl_ca_certs={tls_cert_file}",
+    ],
+)
+def test_a_certificate_that_is_not_trusted_or_names_another_host_is_refused(guarded, build, rest):
+    limiter = build(f"rediss://:{ENCODED}@{rest.format(**guarded.settings)}", *WINDOWS)
     with pytest.raises(LedgerUnavailable, match="certificate"):
         limiter.begin("anna")
+
+
+def test_the_database_in_a_url_is_used_or_nothing_is_written(own_server, build):
+    assert build(f"{own_server.url}/3", *WINDOWS).charge(usd=1, user="anna")
+    with pytest.raises(LedgerUnavailable, match="DB index"):
+        build(f"{own_server.url}/99", *WINDOWS).begin("anna")
+    assert list(own_server.client.info("keyspace")) == ["db3"]
+
+
+@pytest.mark.parametrize(
+    ("url", "named"),
+    [
+        ("rediss://127.0.0.1:1?ssl_cert_reqs=maybe", "ssl_cert_reqs .* none, optional or required"),
+        ("redis://127.0.0.1:1?ssl_cert_reqs=CERT_NONE", "ssl_cert_reqs.*rediss://"),
+        ("redis://127.0.0.1:1?max_connections=0", "max_connections .* at least 1"),
+        ("redis://127.0.0.1:1?max_connections=many", "max_connections"),
+        ("redis://127.0.0.1:1?health_check_interval=-1", "health_check_interval .* at least 0"),
+        ("redis://127.0.0.1:1?max_conections=5", "max_conections"),
+    ],
+)
+def test_a_bad_option_in_a_url_is_named(build, url, named):
+    with pytest.raises(ConfigError, match=named):
+        build(url, *WINDOWS)
+
+
+def test_max_connections_in_a_url(proxy, build, at_once):
+    limiter = build(f"{proxy.url}?max_connections=2", *WINDOWS)
+    assert at_once(limiter.history, 30) == [[]] * 30
+    assert proxy.connections <= 2
+
+
+def test_health_check_interval_in_a_url_replaces_a_connection_that_a_firewall_forgot(
+    proxy, build, monkeypatch
+):
+    now = [0]
+    monkeypatch.setattr(wire, "monotonic", lambda: now[0])
+    limiter = build(f"{proxy.url}?health_check_interval=30", *WINDOWS)
+    for now[0] in 0, 29, 58:
+        limiter.spending("anna")
+    assert proxy.connections == 1
+    proxy.forget_connections()
+    now[0] += 30
+    limiter.spending("anna")
+    assert proxy.connections == 2
+
+
+def test_only_an_asyncio_cluster_client_needs_a_recent_redis_py(cluster, build, monkeypatch):
+    monkeypatch.setattr(redis, "VERSION", (8, 1, 0))
+    with pytest.raises(ConfigError, match=r"pass the cluster's URL, or install redis>=8\.2"):
+        AsyncLimiter(redis.asyncio.RedisCluster.from_url(cluster.url), WINDOWS)
+    assert build(cluster.url, *WINDOWS).charge(usd=1, user="anna")
 
 
 @pytest.mark.parametrize("deployment", ["server", "cluster"])
 @pytest.mark.parametrize(("protocol", "decode"), [(2, True), (3, False), (3, True)])
 def test_the_applications_own_clients(request, owned, library, build, deployment, protocol, decode):
-    kind = library.Redis if deployment == "server" else library.RedisCluster
+    connect = library.Redis.from_url if deployment == "server" else request.getfixturevalue("cluster_client")
     url = request.getfixturevalue(deployment).url
-    client = owned(kind.from_url(url, protocol=protocol, decode_responses=decode))
+    client = owned(connect(url, protocol=protocol, decode_responses=decode))
     use_everything(build(client, *WINDOWS))
 
 

@@ -145,6 +145,7 @@ def test_waiting_for_a_connection_leaves_no_doubt(proxy, owned, library, build, 
     assert proxy.script_calls - calls == 1
 
 
+@pytest.mark.skipif(redis.VERSION < (8, 2), reason="an asyncio cluster client needs redis-py 8.2")
 def test_a_cluster_client_with_few_connections_is_waited_for(cluster, namespace, clock):
     async def main():
         options = {"namespace": namespace, "clock": clock, "on_outage": "admit", "timeout": 10}
