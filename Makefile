@@ -23,7 +23,7 @@ bench: .venv-bench/installed
 
 .venv/installed: EXTRAS = [test,lint]
 .venv-bench/installed: EXTRAS = [bench]
-.venv-oldest/installed: ALSO = redis==5.3.0 rich==13.9.0 pytest pytest-timeout pytest-xdist
+.venv-oldest/installed: ALSO = redis==5.3.0 rich==13.9.0 gevent gunicorn pytest pytest-timeout pytest-xdist
 
 %/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: try make PYTHON=python3.11")'
