@@ -1,61 +1,153 @@
-"""Token estimates from the length of text, for calls whose usage never arrives."""
+"""Token estimates from the characters of text, for calls whose usage is not known."""
 
+import json
+import re
+import string
 from collections.abc import Mapping
 
-from redislimits.pricing.fields import Fields, camel_case, either_case, view
+from redislimits.pricing.fields import Fields, either_case, field_names, label, view
 
-_BYTES_PER_TOKEN = 4
+_BYTES_PER_TOKEN = 4  # right for English, and the least that any text is taken to need
+_IMAGE_TOKENS = 1600
+_LOW_DETAIL_IMAGE_TOKENS = 85
+
+# Digits, punctuation and other scripts need more tokens than English. These are twentieths of a token for
+# each byte of UTF-8, chosen with benchmarks/estimates.py. A longer character is weighed by its first byte.
+_WEIGHT_OF_TOKEN = 20
+_WEIGHTS_BY_KIND = {
+    b" ": 2,
+    string.ascii_lowercase.encode(): 4,
+    string.ascii_uppercase.encode(): 8,
+    bytes(range(0x20)): 10,
+    string.punctuation.encode(): 13,
+    string.digits.encode(): 15,
+    bytes(range(0xC0, 0xE0)): 10,  # accented Latin, Greek, Cyrillic, Arabic
+    bytes(range(0xE0, 0xF0)): 22,  # Chinese, Japanese, Korean, Indic
+    bytes(range(0xF0, 0x100)): 40,  # emoji
+}
+_WEIGHTS = bytes(sum(n for kind, n in _WEIGHTS_BY_KIND.items() if byte in kind) for byte in range(256))
+
 
 # Only fields known to lead to text are followed. Counting the rest would bill one base64 image, file or
 # signature as a million tokens.
-_TEXT_NAMES = """
+_TEXT_FIELDS = field_names("""
     content text parts message refusal summary output transcript document source
     thinking reasoning reasoning_content reasoning_text tool_plan
     tool_calls tool_use tool_result function function_call function_response custom
     name arguments partial_json executable_code code code_execution_result
-""".split()  # noqa: SIM905
-_TEXT_FIELDS = frozenset([*_TEXT_NAMES, *map(camel_case, _TEXT_NAMES)])
+""")
 # Tool arguments and results, which reach the model as JSON whatever their keys are.
 _JSON_FIELDS = frozenset({"input", "args", "response", "json"})
+_FILE_FIELDS = field_names("inline_data file_data")
+_IMAGE_TYPES = frozenset({"image", "image_url", "input_image", "computer_screenshot", "image-url"})
+_DATA_URL = re.compile(r"data:([\w.+-]{1,40})/[\w.+-]{1,100};base64,[\w+/=-]*", re.ASCII)
+
+# The fields of a request that reach the model: as text, as JSON, and through settings that hold more.
+_REQUEST_TEXT = field_names("""
+    messages contents content parts input prompt suffix system instructions system_instruction texts
+""")
+_REQUEST_JSON = field_names("""
+    tools functions response_format output_format format response_schema response_json_schema documents
+""")
+_REQUEST_SETTINGS = field_names("config generation_config output_config tool_config text")
 
 
-def estimate_tokens(prompt: object) -> int:
-    """Estimate text, or a list of any provider's messages. Images, audio and files count as nothing."""
-    if prompt is None:
-        return 0
-    if isinstance(prompt, Mapping):
-        texts = ("messages", "contents", "content", "input", "prompt", "system", "instructions", "requests")
-        size = text_size([*map(prompt.get, texts), either_case(prompt, "system_instruction")])
-        return tokens_for(size + _json_size(prompt.get("tools")))
-    if not isinstance(prompt, str | list | tuple):
-        raise TypeError(f"prompt must be text or a list of messages, got {type(prompt).__name__}")
-    try:
-        return max(tokens_for(text_size(prompt)), 1) if prompt else 0
-    except RecursionError:
-        raise ValueError("prompt is nested too deeply, or contains itself") from None
+def _as_json(value: object) -> object:
+    if callable(value) and not isinstance(value, type):  # some SDKs take a function as a tool
+        return [getattr(value, "__name__", None), value.__doc__]
+    if isinstance(value, Mapping) or hasattr(value, "__pydantic_extra__"):
+        return {name: item for name, item in view(value).items() if item is not None}
+    return label(value)
 
 
-def tokens_for(size: int) -> int:
-    """The tokens in `size` bytes of text, rounded up."""
-    return -(-size // _BYTES_PER_TOKEN)
+_to_json = json.JSONEncoder(
+    ensure_ascii=False, check_circular=False, skipkeys=True, separators=(",", ":"), default=_as_json
+).encode
 
 
-def text_size(value: object) -> int:
-    """The bytes of text in a string, message, content part, stream delta, or list of them."""
-    if isinstance(value, str):
-        return len(value) if value.isascii() else len(value.encode("utf-8", "surrogatepass"))
-    if isinstance(value, list | tuple):
-        return sum(map(text_size, value))
-    if value is None:
-        return 0
-    fields = view(value)
-    size = 0
-    for name in fields:
-        if name in _TEXT_FIELDS:
-            size += text_size(fields[name])
-        elif name in _JSON_FIELDS or (name == "data" and _data_is_text(fields)):
-            size += _json_size(fields[name])
-    return size
+class Tally:
+    """The measure of some text and images. It keeps none of them."""
+
+    __slots__ = ("_counted", "_weight", "size")
+
+    def __init__(self, *values: object) -> None:
+        self.size = 0  # bytes of text
+        self._weight = 0
+        self._counted = 0  # tokens that need no estimate from text
+        self.add(values)
+
+    @property
+    def tokens(self) -> int:
+        return max(-(-self.size // _BYTES_PER_TOKEN), -(-self._weight // _WEIGHT_OF_TOKEN)) + self._counted
+
+    def __add__(self, other: "Tally") -> "Tally":
+        both = Tally()
+        both.size, both._weight = self.size + other.size, self._weight + other._weight
+        both._counted = self._counted + other._counted
+        return both
+
+    def add_bytes(self, text: bytes | bytearray) -> None:
+        self.size += len(text)
+        self._weight += sum(text.translate(_WEIGHTS))
+
+    def add(self, value: object) -> None:
+        """Measure a string, message, content part, stream delta, or list of them."""
+        if isinstance(value, str):
+            if ";base64," in value:
+                self._counted += _IMAGE_TOKENS * _DATA_URL.findall(value).count("image")
+                value = _DATA_URL.sub("", value)
+            self.add_bytes(value.encode("utf-8", "surrogatepass"))
+        elif isinstance(value, dict):
+            self._add_fields(value)
+        elif isinstance(value, (list, tuple)):
+            if value and type(value[0]) is int:  # already tokenized, as embeddings and completions allow
+                self._counted += len(value)
+            else:
+                for item in value:
+                    self.add(item)
+        elif value is not None:
+            self._add_fields(view(value))
+
+    def add_request(self, request: Fields) -> None:
+        for name, value in request.items():
+            if name in _REQUEST_TEXT or (name == "text" and isinstance(value, str)):
+                self.add(value)
+            elif name in _REQUEST_JSON and value:
+                self._add_json(value)
+            elif name in _REQUEST_SETTINGS:
+                self.add_request(view(value))
+            elif name == "requests" and isinstance(value, list):  # Gemini's batch of embeddings
+                self.add(value)
+
+    def _add_json(self, value: object) -> None:
+        self.add(value if isinstance(value, str) else _to_json(value))
+
+    def _add_fields(self, fields: Fields) -> None:
+        kind = fields.get("type") or fields.get("kind")
+        if isinstance(kind, str) and kind in _IMAGE_TYPES:
+            low = (fields.get("detail") or view(fields, "image_url").get("detail")) == "low"
+            self._counted += _LOW_DETAIL_IMAGE_TOKENS if low else _IMAGE_TOKENS
+            return
+        for name in fields:
+            if name in _TEXT_FIELDS:
+                value = fields[name]
+                if name == "arguments" and isinstance(value, dict):
+                    self._add_json(value)
+                elif value:
+                    self.add(value)
+            elif name in _JSON_FIELDS or (name == "data" and _data_is_text(fields)):
+                if value := fields[name]:
+                    self._add_json(value)
+            elif name in _FILE_FIELDS:  # Gemini
+                self._add_file(either_case(view(fields[name]), "mime_type"))
+            elif name == "media_type":  # pydantic-ai
+                self._add_file(fields[name])
+            elif name == "image" and fields[name]:  # Bedrock
+                self._counted += _IMAGE_TOKENS
+
+    def _add_file(self, media_type: object) -> None:
+        if isinstance(media_type, str) and media_type.startswith("image/"):
+            self._counted += _IMAGE_TOKENS
 
 
 def _data_is_text(fields: Fields) -> bool:
@@ -63,12 +155,23 @@ def _data_is_text(fields: Fields) -> bool:
     return fields.get("type") == "text" or isinstance(fields["data"], Mapping)
 
 
-def _json_size(value: object) -> int:
-    """Roughly the length of `value` as JSON, without writing it out."""
-    if isinstance(value, str):
-        return text_size(value)
-    if isinstance(value, Mapping):
-        return sum(_json_size(key) + _json_size(item) + len('"":,') for key, item in value.items())
-    if isinstance(value, list | tuple):
-        return sum(_json_size(item) + len(",") for item in value)
-    return _BYTES_PER_TOKEN if isinstance(value, int | float) else 0
+def estimate_tokens(prompt: object) -> int:
+    """Estimate text, a list of any provider's messages, or the whole body of a request.
+
+    Tool definitions count as their JSON, and each image as an allowance. Audio and files count as nothing.
+    """
+    if prompt is None:
+        return 0
+    if not isinstance(prompt, str | list | tuple | Mapping):
+        raise TypeError(
+            f"prompt must be text or a list of messages, or a request's body, got {type(prompt).__name__}"
+        )
+    tally = Tally()
+    try:
+        if isinstance(prompt, Mapping):
+            tally.add_request(prompt)
+        else:
+            tally.add(prompt)
+    except RecursionError:
+        raise ValueError("prompt is nested too deeply, or contains itself") from None
+    return max(tally.tokens, 1) if prompt else 0

@@ -1,8 +1,12 @@
 """One way to read SDK objects and plain dicts, so that no SDK is imported."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import is_dataclass
 from functools import cache
 from typing import Any, TypeAlias
+
+from redislimits.policy.amounts import count
+from redislimits.policy.who import LONGEST_ID
 
 Fields: TypeAlias = Mapping[str, Any]
 
@@ -17,7 +21,9 @@ class _Attributes(Mapping[str, Any]):
         return getattr(self._owner, name, None)
 
     def __iter__(self) -> Iterator[str]:
-        return (name for name in dir(self._owner) if not name.startswith("_"))
+        # A dataclass's properties only repeat its fields.
+        stored = getattr(self._owner, "__dict__", None) if is_dataclass(self._owner) else None
+        return (name for name in stored or dir(self._owner) if not name.startswith("_"))
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
@@ -25,6 +31,8 @@ class _Attributes(Mapping[str, Any]):
 
 def view(value: Any, *path: str) -> Fields:
     """The fields of `value`, or of what `path` leads to. A missing link has none."""
+    if not path and type(value) is dict:
+        return value
     for name in path:
         value = view(value).get(name)
     if isinstance(value, dict):
@@ -57,7 +65,34 @@ def camel_case(name: str) -> str:
     return first + "".join(word.title() for word in rest)
 
 
+def field_names(names: str) -> frozenset[str]:
+    """The names between the spaces, in snake case and in camel case."""
+    return frozenset([*names.split(), *map(camel_case, names.split())])
+
+
 def either_case(fields: Fields, name: str) -> Any:
     """Gemini's fields are snake_case in its SDK and camelCase on the wire."""
     value = fields.get(name)
     return fields.get(camel_case(name)) if value is None else value
+
+
+def has(fields: Fields, *names: str) -> bool:
+    """Whether any of these fields has a value."""
+    for name in names:  # noqa: SIM110 (twice as fast as `any`, and every reader asks)
+        if fields.get(name) is not None:
+            return True
+    return False
+
+
+def tokens(fields: Fields, *names: str) -> int:
+    """The first of these counts that is above zero, else zero."""
+    for name in names if fields else ():
+        if (value := either_case(fields, name)) is not None and (whole := count(value, name)):
+            return whole
+    return 0
+
+
+def model_name(value: object) -> str | None:
+    """The name comes from outside and goes into the journal, so it is made short and valid text."""
+    name = label(value)
+    return name and name[:LONGEST_ID].encode(errors="replace").decode()

@@ -19,6 +19,10 @@ _BEDROCK_MAKERS = """
 _BEDROCK_PREFIX = re.compile(
     rf"(?:[a-z-]{{2,6}}\.)?(?:{'|'.join(_BEDROCK_MAKERS)})\.(?=[a-z])", re.IGNORECASE
 )
+_ROUTE = re.compile(r":[a-z]+$")
+_RELEASE = re.compile(
+    r"([-@](\d{4}-\d\d-\d\d|\d{8}|\d{3,4}|\d\d-\d\d|latest|preview)|-v\d(?=[:@])|:\w+){1,6}$", re.ASCII
+)
 
 
 def split(model: str) -> tuple[str | None, str]:
@@ -35,3 +39,24 @@ def bare(model: str) -> str:
     while prefix is not None:
         prefix, name = split(name)
     return name[found.end() :] if (found := _BEDROCK_PREFIX.match(name)) else name
+
+
+def stem(model: str) -> str:
+    """What two names of one model have in common, whatever their seller, region, release or route."""
+    return _RELEASE.sub("", bare(model).lower()).replace(".", "-")
+
+
+def is_free(model: str) -> bool:
+    """Whether the name asks OpenRouter for a route that costs nothing."""
+    return model.lower().endswith((":free", "openrouter/free"))
+
+
+def says_more(asked: str, answered: str) -> bool:
+    """Whether `asked` is the model that answered, with a region, release or route that `answered` lacks."""
+    if stem(asked) != stem(answered):
+        return False
+    name, answer = bare(asked).lower(), bare(answered).lower()
+    regional = _BEDROCK_PREFIX.search(asked) and len(asked) - len(name) > len(answered) - len(answer)
+    routed = _ROUTE.search(name) and not _ROUTE.search(answer)
+    longer = name != answer and name.startswith(answer) and not name.endswith("-latest")
+    return bool(regional or routed or longer)

@@ -1,19 +1,20 @@
 """Which price applies to a usage, and what happens when there is none."""
 
 import logging
-import re
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from datetime import UTC, datetime
 from decimal import Decimal
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from redislimits.errors import ConfigError, UnpricedModel
 from redislimits.policy.amounts import EXACT, ZERO
 from redislimits.policy.validation import suggestion
-from redislimits.pricing.rates import Price, Rates
-from redislimits.pricing.report import Report, Variant
+from redislimits.pricing.names import is_free, says_more, split, stem
+from redislimits.pricing.own import OwnPrices
+from redislimits.pricing.rates import Rates
+from redislimits.pricing.report import BATCH, Report, Variant
 from redislimits.pricing.table import table_rates
 from redislimits.pricing.usage import Usage
 
@@ -22,11 +23,34 @@ logger = logging.getLogger("redislimits")
 _POLICIES = ("reject", "ignore")
 _REMEMBERED = 4096  # model names can come from outside, so every cache is bounded
 _PRICE_PERIOD = 1800  # the table's prices change only on the hour or the half hour
-_RELEASE_DATE = re.compile(r"[-@](\d{4}-\d\d-\d\d|\d{8}|\d{3,4})$")
+# These sellers halve every rate in a batch, though the table says so only for some models and dates.
+_HALF_IN_BATCHES = ("anthropic", "aws", "azure", "google", "groq", "mistral", "openai")
+_HALF = Decimal("0.5")
+_DEARER = {("speed", "fast"), *(("service_tier", tier) for tier in ("priority", "fast", "ultrafast"))}
 _FIXES = (
     "Check the name, pass provider=..., add prices={'name': Price(input=..., output=...)} in USD per "
     "million tokens, or set unpriced='ignore' to count it as free."
 )
+
+
+class Cost(NamedTuple):
+    usd: Decimal  # unrounded
+    unknown: bool  # some of it has no price, so `usd` is a lower bound
+    model: str | None  # the one that was priced
+    estimated: bool
+
+
+class _Bill:
+    """The known part of a price, and what keeps it from being exact."""
+
+    def __init__(self) -> None:
+        self.usd = ZERO
+        self.missing: list[str] = []  # has no price, and adds nothing
+        self.too_low: list[str] = []  # has no rate, and is billed at a lower one or not at all
+        self.doubts: list[str] = []
+
+    def add(self, usd: Decimal) -> None:
+        self.usd = EXACT.add(self.usd, usd)
 
 
 class Pricer:
@@ -35,7 +59,9 @@ class Pricer:
     def __init__(self, prices: Mapping[Any, Any] | None, unpriced: str, clock: Callable[[], float]) -> None:
         if unpriced not in _POLICIES:
             raise ConfigError(f"unpriced: unknown choice {unpriced!r}, {suggestion(unpriced, _POLICIES)}")
-        self._own = _own_rates(prices)
+        own = OwnPrices(prices)
+        self._own = lru_cache(_REMEMBERED)(own.for_name)
+        self._own_for_answer = lru_cache(_REMEMBERED)(own.for_answer)
         self._ignore = unpriced == "ignore"
         self._clock = clock
         self._table = lru_cache(_REMEMBERED)(_table_rates_in_period)
@@ -55,11 +81,12 @@ class Pricer:
         return None if self._listed(None, model, ()) else provider
 
     def price(self, usage: Usage, model: str | None, provider: str | None) -> Decimal:
-        """The unrounded price. Raises `UnpricedModel` if any of it is unknown."""
-        usd, missing, _ = self._assess(usage._report or Report(usage._counts), model, provider, None)
-        if missing:
-            self._reject(missing)
-        return usd
+        """The unrounded price. Raises `UnpricedModel` if a model or a search has none."""
+        bill, _ = self._bill(usage, model, provider, None)
+        if bill.missing:
+            self._reject(bill.missing)
+        self._log(bill)
+        return bill.usd
 
     def quote(self, model: str, provider: str | None, input_tokens: int, output_tokens: int) -> Decimal:
         """The unrounded price of a call that is yet to be made. Raises `UnpricedModel` if it has none."""
@@ -73,71 +100,105 @@ class Pricer:
         self, usage: Usage, model: str | None, provider: str | None, turn_model: str | None
     ) -> tuple[Decimal, bool, str | None]:
         """Price spend that has happened: unrounded USD, whether that is a lower bound, and the model."""
-        report = usage._report
         # Most turns: bare counts, and one model that has a price.
-        if report is None and (name := model or turn_model) and (rates := self._rates(provider, name)):
+        if usage._report is None and (name := model or turn_model) and (rates := self._rates(provider, name)):
             return rates.cost(usage._counts), False, name
-        usd, missing, name = self._assess(report or Report(usage._counts), model, provider, turn_model)
-        if not missing or not usage.total_tokens:  # a reported zero is zero at any price
-            return usd, False, name
-        self._log_once(missing)
-        return usd, not self._ignore, name
+        return self.assess(usage, model, provider, turn_model)[:3]
 
-    def _assess(
-        self, report: Report, model: str | None, provider: str | None, turn_model: str | None
-    ) -> tuple[Decimal, list[str], str | None]:
-        """The known part of the price, what has no price, and the model that was priced."""
+    def assess(self, usage: Usage, model: str | None, provider: str | None, turn_model: str | None) -> Cost:
+        """As `cost`, and whether the price is a guess."""
+        bill, name = self._bill(usage, model, provider, turn_model)
+        if not usage.total_tokens:  # a reported zero is zero at any price
+            bill.missing.clear()
+        self._log(bill)
+        unknown = bool(bill.missing or bill.too_low) and not self._ignore
+        return Cost(bill.usd, unknown, name, bool(bill.doubts) or usage._estimated)
+
+    def _bill(
+        self, usage: Usage, model: str | None, provider: str | None, turn_model: str | None
+    ) -> tuple[_Bill, str | None]:
+        bill, name = _Bill(), None
+        for report in (usage._report or Report(usage._counts)).responses():
+            name = self._add_response(bill, report, model, provider, turn_model)
+        return bill, name
+
+    def _add_response(
+        self, bill: _Bill, report: Report, model: str | None, provider: str | None, turn_model: str | None
+    ) -> str | None:
+        """Add one response to the bill, and give the model that was priced."""
         if report.cost is not None:
-            return report.cost, [], model or report.model or turn_model
-        name, rates = self._choose(report, model, provider, turn_model)
-        if name is None or rates is None:
-            usd, missing = ZERO, [_describe(provider, name)]
+            bill.add(report.cost)
+            return model or report.model or turn_model
+        bill.doubts += report.doubts
+        bill.too_low += report.unpriced
+        seller = provider or self._implied_seller(report, model, turn_model)
+        name, rates = self._choose(report, model, seller, turn_model)
+        if report.framework_cost and not model and (rates is None or rates.listing is not None):
+            bill.add(report.framework_cost)
+        elif name is None or rates is None:
+            bill.missing.append(_describe(provider, name))
         else:
-            usd, missing = rates.cost(report.counts, report.special_tokens), []
+            _add_tokens(bill, report, rates, _describe(provider, name))
             for kind, searches in report.searches:
                 # A user's Price is for tokens only, so fees always come from the table.
-                listed = self._listed(provider, name, report.variant)
-                if listed is not None and kind in listed.fees:
-                    usd = listed.fees[kind].fma(searches, usd, EXACT)
+                listings = (
+                    self._listed(seller, each, report.variant) for each in (name, report.model) if each
+                )
+                fee = next((listed.fees[kind] for listed in listings if listed and kind in listed.fees), None)
+                if fee is not None:
+                    bill.add(EXACT.multiply(fee, searches))
                 else:
-                    missing.append(f"the {kind.replace('_', ' ')} of {_describe(provider, name)}")
+                    bill.missing.append(f"the {kind.replace('_', ' ')} of {_describe(provider, name)}")
         for call in report.side_calls:
             if call.model in (None, report.model):
-                part = self._assess(call._replace(model=report.model), model, provider, turn_model)
+                self._add_response(bill, call._replace(model=report.model), model, provider, turn_model)
             else:  # an advisor is never priced as the model that it advised
-                part = self._assess(call, None, provider, None)
-            usd = EXACT.add(usd, part[0])
-            missing += part[1]
-        return usd, missing, name
+                self._add_response(bill, call, None, provider, None)
+        return name
+
+    def _implied_seller(self, report: Report, model: str | None, turn_model: str | None) -> str | None:
+        """The prefix of the name asked for, else the framework's provider, if that sells the model."""
+        if model or not report.model:
+            return None
+        asked = split(turn_model)[0] if turn_model and stem(turn_model) == stem(report.model) else None
+        for seller in filter(None, (asked, report.provider)):
+            if self._own_for_answer(seller, report.model) or self._listed(seller, report.model, ()):
+                return seller
+        return None
 
     def _choose(
-        self, report: Report, model: str | None, provider: str | None, turn_model: str | None
+        self, report: Report, model: str | None, provider: str | None, asked: str | None
     ) -> tuple[str | None, Rates | None]:
-        if model:
-            return model, self._rates(provider, model, report.variant)
-        if answered := report.model:
-            rates = self._own_for_answer(provider, answered) or self._listed(
-                provider, answered, report.variant
+        """The name to price by: the argument, else the better of the names asked for and answered."""
+        answered, variant = report.model, report.variant
+        if model or not answered:
+            name = model or asked
+            return name, self._rates(provider, name, variant) if name else None
+        if not asked or asked == answered:
+            return answered, self._own_for_answer(provider, answered) or self._listed(
+                provider, answered, variant
             )
-            if rates is not None:
-                return answered, rates
-        if turn_model and (rates := self._rates(provider, turn_model, report.variant)):
-            return turn_model, rates
-        return answered or turn_model, None
+        own_asked = self._own(provider, asked)
+        if is_free(asked) and says_more(asked, answered):
+            return asked, self._rates(provider, asked, variant)
+        if own := self._own_for_answer(provider, answered):
+            return (asked, own_asked) if own_asked and says_more(asked, answered) else (answered, own)
+        listed, listed_asked = (self._listed(provider, name, variant) for name in (answered, asked))
+        if listed is None:
+            rates = own_asked or listed_asked
+            return (asked if rates else answered), rates
+        same_listing = listed_asked is not None and listed_asked.listing == listed.listing
+        if own_asked:
+            # A name that the table does not know is a deployment's, and any model may answer to it.
+            deployed = listed_asked is None and ("embed" in asked) >= ("embed" in answered)
+            if deployed or same_listing or stem(asked) == stem(answered):
+                return asked, own_asked
+        elif listed_asked and not same_listing and says_more(asked, answered):
+            return asked, listed_asked
+        return answered, listed
 
     def _rates(self, provider: str | None, model: str, variant: Variant = ()) -> Rates | None:
-        return (self._own and self._own_for(provider, model)) or self._listed(provider, model, variant)
-
-    def _own_for(self, provider: str | None, model: str) -> Rates | None:
-        return self._own.get((provider and provider.lower(), model)) or self._own.get((None, model))
-
-    def _own_for_answer(self, provider: str | None, answered: str) -> Rates | None:
-        """Users price the name that they ask for, and providers answer with a dated one."""
-        if not self._own:
-            return None
-        stem = _RELEASE_DATE.sub("", answered.removeprefix("models/"))
-        found = (self._own_for(provider, name) for name in (answered, stem, f"{stem}-latest"))
-        return next(filter(None, found), None)
+        return self._own(provider, model) or self._listed(provider, model, variant)
 
     def _listed(self, provider: str | None, model: str, variant: Variant) -> Rates | None:
         return self._table(provider, model, variant, self._clock() // _PRICE_PERIOD)
@@ -145,20 +206,50 @@ class Pricer:
     def _reject(self, missing: list[str]) -> None:
         if not self._ignore:
             raise UnpricedModel(f"No price is known for {', '.join(dict.fromkeys(missing))}. {_FIXES}")
-        self._log_once(missing)
+        self._log_missing(missing)
 
-    def _log_once(self, missing: list[str]) -> None:
-        for what in missing:
-            with self._logged_lock:
-                if what in self._logged:
-                    continue
-                if len(self._logged) >= _REMEMBERED:
-                    del self._logged[next(iter(self._logged))]
-                self._logged[what] = None
+    def _log_missing(self, missing: list[str]) -> None:
+        for what in filter(self._is_news, missing):
             if self._ignore:
                 logger.warning("No price is known for %s, so it counts as free (unpriced='ignore').", what)
             else:
                 logger.warning("No price is known for %s, so it is booked as cost_unknown. %s", what, _FIXES)
+
+    def _log(self, bill: _Bill) -> None:
+        self._log_missing(bill.missing)
+        for what in filter(self._is_news, bill.too_low):
+            logger.warning("No rate is known for %s, so the cost is a lower bound.", what)
+        for what in filter(self._is_news, bill.doubts):
+            logger.warning("A response's usage has %s, so its cost is an estimate.", what)
+
+    def _is_news(self, what: str) -> bool:
+        with self._logged_lock:
+            if what in self._logged:
+                return False
+            if len(self._logged) >= _REMEMBERED:
+                del self._logged[next(iter(self._logged))]
+            self._logged[what] = None
+            return True
+
+
+def _add_tokens(bill: _Bill, report: Report, rates: Rates, model: str) -> None:
+    tokens_in, requests = report.counts[0], report.requests
+    # A sum of requests is not one long request. They are taken to be of one length.
+    tier = rates.for_length(report.context or (tokens_in // requests if requests else 0))
+    if requests != 1 and rates.for_length(tokens_in) is not rates:
+        bill.doubts.append("a sum of requests, some of which may have been at long-context rates")
+    usd = tier.of_tokens(report.counts, report.special_tokens)
+    unlisted = set(report.variant) - set(rates.variant)
+    if unlisted >= set(BATCH) and (rates.listing is None or rates.listing[0] in _HALF_IN_BATCHES):
+        usd = EXACT.multiply(usd, _HALF)
+    if rates.listing is not None:
+        bill.too_low += (f"the {way} {value!r} of {model}" for way, value in sorted(unlisted & _DEARER))
+    bill.too_low += (
+        f"the {kind} tokens of {model}" for kind, _ in report.special_tokens if kind in rates.unrated
+    )
+    bill.add(EXACT.multiply(usd, report.surcharge) if report.surcharge else usd)
+    if "requests" in rates.fees:
+        bill.add(EXACT.multiply(rates.fees["requests"], 1 if requests is None else requests))
 
 
 def _table_rates_in_period(provider: str | None, model: str, variant: Variant, period: float) -> Rates | None:
@@ -169,32 +260,3 @@ def _describe(provider: str | None, model: str | None) -> str:
     if model is None:
         return "usage that names no model (pass model=...)"
     return f"model {model!r}" if provider is None else f"model {model!r} of provider {provider!r}"
-
-
-def _own_rates(prices: object) -> dict[tuple[str | None, str], Rates]:
-    if prices is None:
-        return {}
-    if not isinstance(prices, Mapping):
-        raise ConfigError(f"prices must map models to Price(...), got {type(prices).__name__}")
-    own = {}
-    for key, price in prices.items():
-        match key:
-            case str(model) if model:
-                named: tuple[str | None, str] = (None, model)
-            case (str(provider), str(model)) if provider and model:
-                named = (provider.lower(), model)
-            case _:
-                raise ConfigError(f"prices[{key!r}]: a key is a model's name or a (provider, model) pair")
-        own[named] = Rates.of(_read_price(key, price))
-    return own
-
-
-def _read_price(key: object, price: object) -> Price:
-    if isinstance(price, Price):
-        return price
-    if not isinstance(price, Mapping):
-        raise ConfigError(f"prices[{key!r}] must be Price(input=..., output=...), got {type(price).__name__}")
-    try:
-        return Price(**{str(field): value for field, value in price.items()})
-    except ConfigError as error:
-        raise ConfigError(f"prices[{key!r}]: {error}") from None

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from redislimits.policy.amounts import EXACT, ZERO, Money, dollars
 from redislimits.policy.validation import Validated, parsed_by
-from redislimits.pricing.report import Counts, Extras
+from redislimits.pricing.report import Counts, Extras, Variant
 
 # For each kind of token: the count that it is part of, then the rates to use when it has none.
 _PART_OF = {
@@ -20,13 +20,22 @@ _PART_OF = {
     **{f"output_{kind}": ("output",) for kind in ("audio", "image", "video", "reasoning")},
 }
 
+# These cost several times as much as text, so the rate of text is only a lower bound. An image in a prompt
+# is billed as text is, by all but the few models that list a rate for it.
+_NEEDS_RATE = {
+    "input_audio": ("input_audio",),
+    "cache_audio_read": ("cache_audio_read", "input_audio"),
+    **{f"output_{kind}": (f"output_{kind}",) for kind in ("audio", "image", "video")},
+}
+
 _PerMillion = Annotated[Decimal, parsed_by(lambda value: dollars(value, "the rate"))]
 
 
 class Price(Validated):
     """A model's price in USD per million tokens.
 
-    A missing cache rate is the input rate; for one-hour writes, it is the write rate.
+    A missing cache rate is the input rate; for one-hour writes, it is the write rate. Audio, and
+    images that the model makes, are flagged `cost_unknown` unless they have a rate.
     """
 
     input: _PerMillion
@@ -34,6 +43,11 @@ class Price(Validated):
     cache_read: _PerMillion | None = None
     cache_write: _PerMillion | None = None
     cache_write_1h: _PerMillion | None = None
+    input_audio: _PerMillion | None = None
+    output_audio: _PerMillion | None = None
+    cache_audio_read: _PerMillion | None = None
+    input_image: _PerMillion | None = None
+    output_image: _PerMillion | None = None
 
     if TYPE_CHECKING:  # money goes in as it is typed, and comes out as Decimal
 
@@ -45,28 +59,48 @@ class Price(Validated):
             cache_read: Money | None = None,
             cache_write: Money | None = None,
             cache_write_1h: Money | None = None,
+            input_audio: Money | None = None,
+            output_audio: Money | None = None,
+            cache_audio_read: Money | None = None,
+            input_image: Money | None = None,
+            output_image: Money | None = None,
         ) -> None: ...
 
 
 class Rates:
     """USD for one token of each kind, and `fees` for one request or search.
 
-    `tiers` replace these rates, for the whole call, when its input is longer than their start.
+    `tiers` replace these rates, for the whole call, when its input is longer than their start. `listing`
+    is the table's seller and model, and `variant` the ways of serving a call that these rates are for.
     """
 
-    __slots__ = ("_input", "_output", "_request", "_surcharges", "_tiers", "fees")
+    __slots__ = (
+        "_input",
+        "_output",
+        "_request",
+        "_surcharges",
+        "_tiers",
+        "fees",
+        "listing",
+        "unrated",
+        "variant",
+    )
 
     def __init__(
         self,
         per_million: Mapping[str, Decimal],
         fees: Mapping[str, Decimal] | None = None,
         tiers: Mapping[int, "Rates"] | None = None,
+        listing: tuple[str, str] | None = None,
+        variant: Variant = (),
     ) -> None:
         def rate(kind: str) -> Decimal:
             listed = (per_million[name] for name in (kind, *_PART_OF.get(kind, ())) if name in per_million)
             return next(listed, ZERO).scaleb(-6, EXACT)
 
-        self.fees = fees or {}
+        self.fees, self.listing, self.variant = fees or {}, listing, variant
+        free = not any(per_million.values())
+        self.unrated = {kind for kind, by in _NEEDS_RATE.items() if not (free or per_million.keys() & by)}
         self._input, self._output = rate("input"), rate("output")
         self._request = self.fees.get("requests", ZERO)
         # Totals are inclusive, so a part only adds its difference from the count that contains it.
@@ -77,12 +111,22 @@ class Rates:
     def of(cls, price: Price) -> "Rates":
         return cls({kind: rate for kind, rate in price if rate is not None})
 
-    def cost(self, counts: Counts, special_tokens: Extras = ()) -> Decimal:
-        tokens_in, tokens_out, read, written, written_1h = counts
+    def for_length(self, tokens_in: int) -> "Rates":
+        """The rates of a request with this much input."""
         for start, rates in self._tiers:
             if tokens_in > start:
-                return rates.cost(counts, special_tokens)
-        usd = self._input.fma(tokens_in, self._output.fma(tokens_out, self._request, EXACT), EXACT)
+                return rates
+        return self
+
+    def cost(self, counts: Counts) -> Decimal:
+        """The price of one request."""
+        rates = self.for_length(counts[0]) if self._tiers else self
+        return rates.of_tokens(counts, (), self._request)
+
+    def of_tokens(self, counts: Counts, special_tokens: Extras, usd: Decimal = ZERO) -> Decimal:
+        """`usd` plus the price of the tokens, at these rates whatever their length."""
+        tokens_in, tokens_out, read, written, written_1h = counts
+        usd = self._input.fma(tokens_in, self._output.fma(tokens_out, usd, EXACT), EXACT)
         if read or written or special_tokens:
             cached = (("cache_read", read), ("cache_write", written), ("cache_write_1h", written_1h))
             for kind, tokens in cached + special_tokens:

@@ -1,9 +1,10 @@
 """What a provider said about one call, in one shape for all providers."""
 
+from collections.abc import Sequence
 from decimal import Decimal
 from typing import NamedTuple, TypeAlias
 
-from redislimits.policy.amounts import count
+from redislimits.policy.amounts import MAX_CHARGE, count
 
 COUNT_NAMES = (
     "input_tokens",
@@ -34,19 +35,59 @@ def checked(*values: object) -> Counts:
     return tokens_in, tokens_out, read, written, written_1h
 
 
+NO_COUNTS: Counts = (0, 0, 0, 0, 0)
+BATCH: Variant = (("processing", "batch"),)
+
+
 class Report(NamedTuple):
     counts: Counts
     model: str | None = None
+    provider: str | None = None  # as a framework names it, which may only be the API's dialect
+    response_id: str | None = None
     tool_calls: int = 0
     cost: Decimal | None = None  # the provider's own figure
+    framework_cost: Decimal | None = None  # worked out by a framework, which does not know the user's prices
     variant: Variant = ()
+    surcharge: Decimal | None = None  # multiplies the price of the tokens
     special_tokens: Extras = ()  # parts of `counts` that may have a rate of their own
     searches: Extras = ()  # billed by the call, on top of tokens
-    response_id: str | None = None
+    requests: int | None = 1  # how many `counts` is the sum of, if that is known
+    context: int | None = None  # the prompt's length, where the input counts it more than once
+    estimated: bool = False
+    doubts: tuple[str, ...] = ()  # why the price of these counts may be wrong
+    unpriced: tuple[str, ...] = ()  # what was billed, but is not in the counts
     side_calls: tuple["Report", ...] = ()  # billed with this call, but left out of `counts`
+    earlier: tuple["Report", ...] = ()  # other responses of the same stream or run
 
     def totals(self) -> Counts:
-        if not self.side_calls:
+        if not (self.side_calls or self.earlier):
             return self.counts
-        columns = zip(self.counts, *(call.counts for call in self.side_calls), strict=True)
-        return checked(*map(sum, columns))
+        others = (other.totals() for other in self.side_calls + self.earlier)
+        return checked(*map(sum, zip(self.counts, *others, strict=True)))
+
+    def responses(self) -> list["Report"]:
+        """Each response on its own, oldest first."""
+        return [*self.earlier, self._replace(earlier=())] if self.earlier else [self]
+
+    def doubting(self, *doubts: str) -> "Report":
+        return self._replace(doubts=self.doubts + doubts) if doubts else self
+
+    def without_zeros(self, prompt_tokens: int, answer_tokens: int) -> "Report":
+        """A zero beside a real prompt or answer is from a server that does not count, so it is estimated."""
+        tokens_in, tokens_out, read, written, written_1h = self.counts
+        no_input = not tokens_in and self.requests != 0 and (prompt_tokens or answer_tokens)
+        if not no_input and (tokens_out or not answer_tokens):
+            return self
+        tokens_in, tokens_out = tokens_in or prompt_tokens, tokens_out or min(answer_tokens, MAX_CHARGE)
+        return self._replace(
+            counts=(tokens_in, tokens_out, read, written, written_1h),
+            cost=self.cost or None,  # a cost of zero is the price of the zeros
+            framework_cost=None,
+            estimated=True,
+        )
+
+
+def joined(reports: Sequence[Report]) -> Report:
+    """Several responses as one report. Each keeps its own model and its own length."""
+    *earlier, last = (response for report in reports for response in report.responses())
+    return last._replace(earlier=tuple(earlier))

@@ -7,6 +7,7 @@ from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
 from redislimits.policy.amounts import EXACT
+from redislimits.pricing.names import is_free, split
 from redislimits.pricing.rates import Rates
 from redislimits.pricing.report import Variant
 
@@ -19,35 +20,72 @@ _TELLTALES = {
     "cohere": re.compile(r"embed-"),
     "aws": re.compile(r"arn:aws|[a-z][a-z0-9-]*\.[a-z]"),  # us.anthropic.claude-..., amazon.nova-...
 }
+# Frameworks' names for providers, where the table would not know them or would take them for another.
+_ALIASES = {
+    "anthropic_bedrock": "aws",
+    "azure_ai": "azure",
+    "azure_openai": "azure",
+    "azure-openai": "azure",
+    "fireworks_ai": "fireworks",
+    "google_anthropic_vertex": "google",
+    "grok": "x-ai",
+    "togetherai": "together",
+}
+_PASS_THROUGH = ("litellm", "litellm_proxy", "gateway", "models", "converse", "invoke", "responses")
+_SAME_PRICE_ROUTES = re.compile(r":(nitro|floor|exacto)$")  # these only choose among OpenRouter's hosts
+# Listings with one rate for input or output, which is also, or only, the rate of these tokens.
+_PLAIN_RATES = {
+    "input_audio": ("input", re.compile(r"(^|/)gemini|transcribe")),
+    "output_audio": ("output", re.compile(r"-tts|-translate")),
+    "output_image": ("output", re.compile(r"gpt-image")),
+}
 
 
 def table_rates(provider: str | None, model: str, variant: Variant, at: datetime) -> Rates | None:
     """The model's rates at that time, or `None` if it is unknown or is not sold by the token."""
+    if is_free(model):
+        return Rates({}, listing=("openrouter", model), variant=variant)
     from genai_prices.data_snapshot import get_snapshot
 
     # The snapshot's own lookup remembers every name that it is ever asked, so it is not used.
     providers = get_snapshot().providers
-    for seller, name in _candidates(providers, provider, model.lower().removeprefix("models/")):
+    for seller, name in _candidates(providers, provider, _SAME_PRICE_ROUTES.sub("", model.lower())):
         if (listing := seller.find_model(name, all_providers=providers)) is not None:
             # A reseller borrows the maker's standard prices, but not its service tiers.
             own = any(listing is listed for listed in seller.models)
-            prices = vars(listing.get_prices(at, dict(variant) if own else None))
-            return _rates({key: price for key, price in prices.items() if price is not None})
+            standard = vars(listing.get_prices(at))
+            listed = tuple(
+                way for way in variant if own and vars(listing.get_prices(at, dict([way]))) != standard
+            )
+            prices = vars(listing.get_prices(at, dict(variant))) if own else standard
+            known = {key: price for key, price in prices.items() if price is not None}
+            return _rates(known, (seller.id, listing.id), listed)
     return None
+
+
+def _seller(providers: "list[Provider]", name: str) -> "Provider | None":
+    from genai_prices.data_snapshot import find_provider_by_id
+
+    return find_provider_by_id(providers, _ALIASES.get(name.lower(), name))
 
 
 def _candidates(
     providers: "list[Provider]", provider: str | None, model: str
 ) -> "Iterator[tuple[Provider, str]]":
-    from genai_prices.data_snapshot import find_provider_by_id
-
-    prefix, _, rest = model.partition("/")
-    maker = find_provider_by_id(providers, prefix) if rest else None
+    prefix, rest = split(model)
+    if prefix in _PASS_THROUGH:
+        yield from _candidates(providers, provider, rest)
+        return
+    named = _seller(providers, prefix) if prefix and not prefix.startswith("arn:") else None
     if provider is not None:
-        if (seller := find_provider_by_id(providers, provider)) is not None:
+        if (seller := _seller(providers, provider)) is not None:
             yield seller, model
-            if seller is maker:
-                yield seller, rest
+            if named is not None:
+                yield from _candidates(providers, provider, rest)
+        return
+    if prefix and named is not None:
+        yield from _candidates(providers, prefix, rest)
+    if prefix and not model.startswith(f"{prefix}/"):  # `provider:name` can mean nothing else
         return
     for seller in providers:
         telltale = _TELLTALES.get(seller.id)
@@ -55,14 +93,15 @@ def _candidates(
             seller.model_match and seller.model_match.is_match(model)
         ):
             yield seller, model
-    if maker is not None:
-        yield maker, rest
 
 
-def _rates(prices: dict[str, Any]) -> Rates | None:
+def _rates(prices: dict[str, Any], listing: tuple[str, str], variant: Variant) -> Rates | None:
     # A listing with no prices is a free model. One sold by the hour or the page has no price here.
     if prices and not prices.keys() & {"input_mtok", "output_mtok", "requests_kcount"}:
         return None
+    for kind, (plain, names) in _PLAIN_RATES.items():
+        if names.search(listing[1]) and f"{plain}_mtok" in prices:
+            prices.setdefault(f"{kind}_mtok", prices[f"{plain}_mtok"])
 
     def in_unit(suffix: str, tokens_in: int) -> dict[str, Decimal]:
         listed = {key.removesuffix(suffix): price for key, price in prices.items() if key.endswith(suffix)}
@@ -71,7 +110,7 @@ def _rates(prices: dict[str, Any]) -> Rates | None:
     fees = {kind: price.scaleb(-3, EXACT) for kind, price in in_unit("_kcount", 0).items()}
     starts = {tier.start for price in prices.values() for tier in getattr(price, "tiers", ())}
     tiers = {start: Rates(in_unit("_mtok", start + 1), fees) for start in starts}
-    return Rates(in_unit("_mtok", 0), fees, tiers)
+    return Rates(in_unit("_mtok", 0), fees, tiers, listing, variant)
 
 
 def _tier_price(price: Any, tokens_in: int) -> Decimal:

@@ -6,10 +6,11 @@ from collections.abc import Iterable, Sequence
 from redislimits.pricing.fields import Fields, each, either_case, label, view
 from redislimits.pricing.report import Extras
 
-# Anthropic's content block, then OpenAI's output items.
+# Anthropic's content block, the part of pydantic-ai and Vercel, then OpenAI's output items.
 _CLIENT_CALLS = frozenset(
     {
         "tool_use",
+        "tool-call",
         "function_call",
         "custom_tool_call",
         "computer_call",
@@ -27,7 +28,7 @@ def is_client_call(block: Fields) -> bool:
         return view(bedrock).get("type") != "server_tool_use"
     if (gemini := either_case(block, "function_call")) is not None:
         return bool(view(gemini).get("name"))  # the later pieces of a streamed call have no name
-    return label(block.get("type")) in _CLIENT_CALLS
+    return label(block.get("type") or block.get("part_kind")) in _CLIENT_CALLS
 
 
 def gemini_parts(response: Fields) -> Sequence[Fields]:
@@ -42,8 +43,7 @@ def client_calls(response: Fields) -> int:
     listed = sum(len(each(message.get("tool_calls"))) for message in messages)
     legacy = sum(message.get("function_call") is not None for message in chat)
     blocks = [
-        *each(response.get("content")),
-        *each(response.get("output")),
+        *(block for name in ("content", "output", "outputs", "steps") for block in each(response.get(name))),
         *each(view(response, "output", "message").get("content")),
         *gemini_parts(response),
     ]

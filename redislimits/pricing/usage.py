@@ -2,7 +2,7 @@
 
 from redislimits.policy.amounts import MAX_CHARGE
 from redislimits.pricing.report import COUNT_NAMES, Counts, Report, checked
-from redislimits.pricing.responses import read_response
+from redislimits.pricing.shapes import read_response
 
 
 class Usage:
@@ -40,10 +40,11 @@ class Usage:
 
     @classmethod
     def from_response(cls, obj: object) -> "Usage":
-        """Read a provider's response, or only its usage, as an SDK object or a dict.
+        """Read a response, an agent's run, or only their usage, as an SDK object or a dict.
 
-        Knows OpenAI Chat, Responses and embeddings, Anthropic, Gemini, Bedrock Converse, Cohere and
-        OpenRouter. Anything else raises `ValueError`: it never reads as zero.
+        Knows OpenAI, Anthropic, Gemini, Bedrock, Cohere and the gateways that resemble them, LangChain,
+        pydantic-ai, the OpenAI Agents SDK, LiteLLM and Vercel's AI SDK. Anything else raises
+        `ValueError`: it never reads as zero.
         """
         return obj if isinstance(obj, Usage) else cls._from_report(read_response(obj))
 
@@ -92,6 +93,19 @@ class Usage:
     def _response_id(self) -> str | None:
         """The provider's id for the response, by which one that is reported twice is counted once."""
         return None if self._report is None else self._report.response_id
+
+    @property
+    def _estimated(self) -> bool:
+        """Some count is a guess, or the counts cannot be trusted."""
+        responses = () if self._report is None else self._report.responses()
+        return any(report.estimated or (report.doubts and report.cost is None) for report in responses)
+
+    def _responses(self, prompt_tokens: int = 0) -> list["Usage"]:
+        """Each response on its own. One that reported no input is given the prompt's estimate."""
+        report = self._report
+        if report is None or (report.counts[0] and not report.earlier):
+            return [self]
+        return [self._from_report(each.without_zeros(prompt_tokens, 0)) for each in report.responses()]
 
     def __eq__(self, other: object) -> bool:
         return self._counts == other._counts if isinstance(other, Usage) else NotImplemented

@@ -90,3 +90,15 @@ def test_the_helpers_derived_events_count_once() -> None:
     assert metered(helper(stream()[:-2])).result(False) == (STOPPED, True)
     usage, estimated = metered(helper(stream())).result(True)
     assert (usage, estimated, usage.tool_calls) == (EXACT, False, 1)
+
+
+def test_several_messages_and_a_fallback_in_one_stream():
+    events = [in_form(event, "dict") for event in stream()]
+    block = {"type": "fallback", "from": {"model": MODEL}, "to": {"model": "claude-haiku-4-5"}}
+    fallback = [events[0], {"type": "content_block_start", "index": 0, "content_block": block}, *events[1:]]
+    usage, estimated = metered(events + fallback).result(True)
+    assert [(each, each.model) for each in usage._responses()] == [
+        (EXACT, MODEL),
+        (EXACT, "claude-haiku-4-5"),
+    ]
+    assert not estimated

@@ -1,10 +1,10 @@
 from typing import Any
 
 import pytest
-from google.genai import types
+from google.genai import interactions, types
 
 from redislimits.pricing import Pricer, Usage
-from tests.pricing.helpers import both_forms, in_form, metered
+from tests.pricing.helpers import billed, both_forms, in_form, metered, streamed
 
 MODEL = "gemini-2.5-flash"
 TEXT = types.Part(text="x" * 40)
@@ -91,3 +91,39 @@ def test_responses_joined_by_automatic_function_calling_are_all_charged(pricer: 
     usage, estimated = meter.result(True)
     assert (usage, estimated) == (Usage(220, 13), False)
     assert pricer.price(usage, None, None) == pricer.price(Usage(220, 13), MODEL, None)
+
+
+INTERACTION_USAGE = {
+    "total_input_tokens": 10_000,
+    "total_cached_tokens": 4000,
+    "total_output_tokens": 100,
+    "total_thought_tokens": 8000,
+    "total_tokens": 18_100,
+}
+
+
+@both_forms
+def test_interactions(form):
+    call = {"type": "function_call", "id": "1", "name": "f", "arguments": {}}
+    head = {"id": "i1", "model": "gemini-2.5-pro", "status": "completed"}
+    whole = interactions.Interaction.model_validate({**head, "steps": [call], "usage": INTERACTION_USAGE})
+    assert (billed(in_form(whole, form)), Usage.from_response(in_form(whole, form)).tool_calls) == (
+        "0.089",
+        1,
+    )
+    events = [
+        interactions.InteractionCreatedEvent(interaction=head),
+        interactions.StepDelta(index=0, delta={"type": "text", "text": "x" * 40}),
+        interactions.StepDelta(index=0, delta={"type": "thought_signature", "signature": "QUJD" * 100}),
+        interactions.StepStart(index=1, step=call),
+        interactions.InteractionCompletedEvent(interaction={**head, "usage": INTERACTION_USAGE}),
+    ]
+    events = [in_form(event, form) for event in events]
+    usage, estimated = metered(events[:-1]).result(False)
+    assert (usage, estimated, usage.tool_calls) == (Usage(50, 10), True, 1)
+    assert streamed(events * 2, finished=False) == "0.178"
+
+
+def test_a_prompt_that_is_counted_for_each_hop_is_not_a_long_one():
+    usage = {"total_input_tokens": 300_000, "initial_input_tokens": 100_000}
+    assert billed(usage, "gemini-2.5-pro") == "0.375"

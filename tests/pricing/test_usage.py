@@ -70,7 +70,6 @@ def test_whole_floats_become_integers() -> None:
         {"usage": {"prompt_tokens": 9, "completion_tokens": True}},
         {"usage": {"prompt_tokens": 9, "completion_tokens": 1, "cost": float("nan")}},
         {"usage": {"prompt_tokens": 9, "completion_tokens": 1, "cost": -0.5}},
-        {"prompt_tokens": 9, "completion_tokens": 1, "prompt_tokens_details": {"cached_tokens": 10}},
         {"input_tokens": 1, "output_tokens": float("nan")},
         {"inputTokens": 10**13, "outputTokens": 1},
         {"usageMetadata": {"trafficType": "ON_DEMAND"}},
@@ -129,6 +128,7 @@ def test_every_recorded_response_is_read_and_adds_up(pricer: Pricer) -> None:
         zeros += usage == Usage()
         assert Usage.from_response(reported) == usage, row
         assert usage.model == row.get("model", row.get("modelVersion")), row
+        assert not usage._estimated, row
         for name in reported.keys() & {"total_tokens", "totalTokens", "totalTokenCount"}:
             assert usage.total_tokens == reported[name], row
             totals += 1

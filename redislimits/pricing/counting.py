@@ -1,0 +1,135 @@
+"""The rules that every reader shares: how counts add up, and when they cannot be trusted."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from decimal import Decimal
+
+from redislimits.policy.amounts import EXACT, dollars
+from redislimits.pricing.fields import Fields, label, view
+from redislimits.pricing.report import BATCH, Counts, Extras, Report, Variant, checked, joined
+
+MODALITIES = ("audio", "image", "video")
+
+_NOT_A_COUNT = re.compile(r"time|second|latency|_ms$|[a-z]Ms$|cost|price|limit|max|remaining|(^|_)ratio")
+_DEEPEST = 3
+_LONGEST_NAME = 60
+
+
+def reconcile(
+    tokens_in: int,
+    tokens_out: int,
+    *,
+    total: int = 0,
+    read: int = 0,
+    written: int = 0,
+    written_1h: int = 0,
+    reasoning: int = 0,
+    cache_inside: bool | None,
+) -> Report:
+    """Make counts inclusive, letting the total tell whether the cache and the reasoning are inside them.
+
+    `cache_inside` is the source's own custom, for when there is no total. `None`: it has none.
+    """
+    written = max(written, written_1h)
+    cached, doubt = read + written, None
+    # What the input and the output may each have left out.
+    readings = [
+        (cache, thoughts)
+        for thoughts in (0, reasoning)
+        for cache in (0, cached, written, read)
+        if tokens_in + cache + tokens_out + thoughts == total and cached <= tokens_in + cache
+    ]
+    if total and readings:
+        cache, thoughts = readings[0]
+    else:
+        fits = cached <= tokens_in
+        cache = 0 if fits and cache_inside is not False else cached
+        thoughts = reasoning if reasoning > tokens_out else 0
+        if total:
+            thoughts = max(thoughts, total - tokens_in - cache - tokens_out)
+            doubt = "counts that do not add up to their total"
+        elif thoughts or (cache_inside and not fits):
+            doubt = "a part that is larger than the count that contains it"
+        elif cache_inside is None and cached and fits:
+            doubt = "no total to tell whether the input includes the cache"
+    counts = checked(tokens_in + cache, tokens_out + thoughts, read, written, written_1h)
+    return Report(counts, doubts=(doubt,) if doubt else ())
+
+
+def unknown_fields(usage: Fields, paths: frozenset[str], above: str = "") -> Iterator[str]:
+    """A doubt for each count of tokens that is above zero and is not among the `paths` that are known."""
+    for name in usage:
+        path = f"{above}{name}"
+        if path in paths or _NOT_A_COUNT.search(str(name)):
+            continue
+        value = usage[name]
+        if isinstance(value, int | float):
+            if value and not isinstance(value, bool) and re.search("token|cache", path, re.IGNORECASE):
+                yield f"the unknown field {path[:_LONGEST_NAME]!r}"
+        elif value is not None and not callable(value) and path.count(".") < _DEEPEST - 1:
+            for item in value if isinstance(value, list) else [value]:
+                yield from unknown_fields(view(item), paths, f"{path}.")
+
+
+def reported_cost(usage: Fields) -> Decimal | None:
+    """What a gateway says that it charged."""
+    cost = usage.get("cost")
+    if isinstance(cost, Mapping):  # Perplexity itemises it
+        cost = cost.get("total_cost")
+    if cost is None:
+        return None
+    if not usage.get("is_byok"):
+        return dollars(cost, "cost")
+    # With the caller's own key, OpenRouter's cost is only its fee.
+    upstream = view(usage, "cost_details").get("upstream_inference_cost")
+    if upstream is None:
+        return None
+    return EXACT.add(dollars(cost, "cost"), dollars(upstream, "upstream_inference_cost"))
+
+
+def variant_of(tier: object, speed: object = None) -> Variant:
+    """How the call was served, in the price table's words."""
+    variant: Variant = (("speed", "fast"),) if speed == "fast" else ()
+    if (name := label(tier)) is None:
+        return variant
+    return variant + (BATCH if name.lower() == "batch" else (("service_tier", name.lower()),))
+
+
+def special_tokens(
+    counts: Counts, inputs: Mapping[str, int], cached: Mapping[str, int], outputs: Mapping[str, int]
+) -> Extras:
+    """Split a breakdown into parts that do not overlap and that fit inside `counts`.
+
+    `inputs` includes what was cached. Where the provider does not say which tokens those were, they
+    are taken to be text as far as possible.
+    """
+    tokens_in, output_left, read_left, written, _ = counts
+    fresh_left = tokens_in - read_left - written
+    parts = {}
+    for kind, tokens in inputs.items():
+        if tokens:
+            parts[f"input_{kind}"] = fresh = min(max(tokens - cached.get(kind, 0), 0), fresh_left)
+            parts[f"cache_{kind}_read"] = read = min(tokens - fresh, read_left)
+            fresh_left -= fresh
+            read_left -= read
+    for kind, tokens in outputs.items():
+        if tokens:
+            parts[f"output_{kind}"] = made = min(tokens, output_left)
+            output_left -= made
+    return tuple(part for part in parts.items() if part[1])
+
+
+def itemised(run: Report, responses: Sequence[Report]) -> Report:
+    """A run as its responses, so that each has its own model and length, and whatever they leave out."""
+    if not responses:
+        return run
+    listed = joined(responses).totals()
+    tokens_in, tokens_out, read, written, written_1h = (
+        max(whole - part, 0) for whole, part in zip(run.counts, listed, strict=True)
+    )
+    if not (tokens_in or tokens_out):
+        return joined(responses)
+    rest = reconcile(
+        tokens_in, tokens_out, read=read, written=written, written_1h=written_1h, cache_inside=True
+    )._replace(model=responses[-1].model, provider=responses[-1].provider, requests=None)
+    return joined([rest.doubting("more tokens than the run's responses account for"), *responses])

@@ -1,0 +1,103 @@
+"""One reader for each provider or framework. None of them imports the package that it reads."""
+
+from redislimits.pricing.estimates import Tally
+from redislimits.pricing.fields import Fields, either_case, label, model_name, view
+from redislimits.pricing.replies import Replies
+from redislimits.pricing.report import Report
+from redislimits.pricing.shapes import (
+    anthropic,
+    batches,
+    bedrock,
+    bedrock_invoke,
+    cohere,
+    gemini,
+    gemini_interactions,
+    gemini_live,
+    langchain,
+    litellm,
+    openai,
+    openai_agents,
+    openai_chat,
+    openai_responses,
+    pydantic_ai,
+    vercel,
+)
+from redislimits.pricing.tools import client_calls
+
+# The first reader that knows a shape reads it. So a look-alike stands before what it resembles, and the
+# events that are streamed most stand first.
+_SHAPES = (
+    openai_chat.SHAPE,
+    openai_responses.SHAPE,
+    openai_agents.SHAPE,
+    pydantic_ai.SHAPE,
+    langchain.SHAPE,
+    litellm.SHAPE,
+    openai.SHAPE,
+    anthropic.SHAPE,
+    gemini_live.SHAPE,
+    bedrock_invoke.SHAPE,
+    gemini.SHAPE,
+    gemini_interactions.SHAPE,
+    vercel.SHAPE,
+    bedrock.SHAPE,
+    cohere.SHAPE,
+    batches.SHAPE,
+)
+_USAGES = [shape.usage for shape in _SHAPES if shape.usage]
+_WRAPPERS = [shape.wrapper for shape in _SHAPES if shape.wrapper]
+_EVENTS = [shape.event for shape in _SHAPES if shape.event]
+_UNPACKERS = [shape.unpack for shape in _SHAPES if shape.unpack]
+
+_ANSWERS = ("choices", "candidates", "content", "output", "outputs", "steps", "message", "text", "generation")
+
+
+def read_response(obj: object) -> Report:
+    """Read a whole response or a bare usage object. Every fault is a `ValueError`."""
+    try:
+        report = _read(view(obj))
+    except (TypeError, RecursionError) as error:
+        raise ValueError(f"The response's usage cannot be read: {error}") from None
+    if report is None:
+        raise ValueError(
+            f"No token counts were found in this {type(obj).__name__}. Pass a Usage, or a provider's or "
+            "a framework's response that has its usage"
+        )
+    return report
+
+
+def _read(response: Fields) -> Report | None:
+    for unwrap in _WRAPPERS:
+        if (report := unwrap(response, read_response)) is not None:
+            return report
+    held = response.get("usage") or either_case(response, "usage_metadata") or response.get("meta")
+    usage = view(held) if held else response
+    report = next(filter(None, (read(usage, response) for read in _USAGES)), None)
+    if report is None:
+        return None
+    model = model_name(response.get("model") or either_case(response, "model_version"))
+    response_id = label(response.get("id") or either_case(response, "response_id"))
+    report = report._replace(
+        model=model or report.model,
+        response_id=None if response_id == openai_agents.NO_ID else response_id,
+        tool_calls=client_calls(response) if held else 0,
+    )
+    if all(report.counts[:2]) or report.earlier:
+        return report
+    return report.without_zeros(0, Tally(*map(response.get, _ANSWERS)).tokens)
+
+
+def read_event(chunk: object, replies: Replies) -> bool:
+    """Note one event of a stream, and say whether its shape is known."""
+    if type(chunk) is not dict:
+        for unpack in _UNPACKERS:
+            chunk = unpack(chunk)
+    event = view(chunk)
+    kind = label(event.get("type") or event.get("event_type")) or ""
+    for read in _EVENTS:
+        if read(event, kind, replies):
+            return True
+    if event.get("usage") is None and event.get("custom_id") is None:
+        return False
+    replies.finish(read_response(event))
+    return True

@@ -1,0 +1,33 @@
+"""The results of batches, which cost less than the same calls made one by one."""
+
+from redislimits.pricing.fields import Fields, has, view
+from redislimits.pricing.report import BATCH, NO_COUNTS, Report
+from redislimits.pricing.shapes.shape import Read, Shape
+
+
+def _wrapper(line: Fields, read: Read) -> Report | None:
+    if line.get("object") == "batch" and has(line, "usage"):  # OpenAI's sum for a whole batch
+        report = read({"model": line.get("model"), "usage": line["usage"]})._replace(requests=None)
+    elif has(line, "custom_id") and has(line, "result"):  # Anthropic
+        result = view(line, "result")
+        if result.get("type") in ("errored", "canceled", "expired"):
+            return _NOT_BILLED
+        report = read(result.get("message"))
+    elif has(line, "custom_id") and has(line, "response", "error"):  # OpenAI
+        response = view(line, "response")
+        if not response or (response.get("status_code") or 200) >= 400:
+            return _NOT_BILLED
+        report = read(response.get("body"))
+    elif has(line, "modelOutput"):  # Bedrock
+        report = read(line["modelOutput"])
+    elif has(line, "key", "request") and has(view(line, "response"), "usageMetadata"):  # Gemini and Vertex
+        report = read(line["response"])
+    else:
+        return None
+    side_calls = tuple(call._replace(variant=BATCH) for call in report.side_calls)
+    return report._replace(variant=BATCH, side_calls=side_calls)
+
+
+_NOT_BILLED = Report(NO_COUNTS, requests=0)
+
+SHAPE = Shape(wrapper=_wrapper)

@@ -1,0 +1,37 @@
+"""Cohere's chat and embeddings, which say what is billed apart from what was used."""
+
+from redislimits.pricing.fields import Fields, has, label, tokens, view
+from redislimits.pricing.replies import Replies
+from redislimits.pricing.report import Report, checked
+from redislimits.pricing.shapes.shape import Shape
+
+_EVENTS = ("content-", "message-", "stream-", "text-generation", "tool-call-", "tool-plan-")
+
+
+def _usage(usage: Fields, response: Fields) -> Report | None:
+    billed = view(usage, "billed_units")
+    images = tokens(billed, "image_tokens")
+    counts = checked(tokens(billed, "input_tokens") + images, tokens(billed, "output_tokens"), 0, 0, 0)
+    other_units = any(billed.get(unit) for unit in ("search_units", "classifications", "images", "pages"))
+    if not any(counts) and (other_units or not has(billed, "input_tokens")):
+        return None  # such as a rerank, which has no tokens but is not free
+    return Report(counts, special_tokens=(("input_image", images),) if images else ())
+
+
+def _event(event: Fields, kind: str, replies: Replies) -> bool:
+    if kind in ("message-start", "stream-start"):
+        replies.begin(label(event.get("id")))
+    elif kind in ("content-delta", "tool-plan-delta", "tool-call-start", "tool-call-delta"):
+        replies.latest.write(event.get("delta"))
+        if kind == "tool-call-start":
+            replies.latest.call_tool()
+    elif kind == "message-end":
+        replies.finish(replies.read(event.get("delta")))
+    elif kind == "text-generation":  # this and the next are the v1 API's
+        replies.latest.write(event.get("text"))
+    elif kind == "stream-end":
+        replies.finish(replies.read(event.get("response")))
+    return kind.startswith(_EVENTS)
+
+
+SHAPE = Shape(usage=_usage, event=_event)

@@ -1,0 +1,109 @@
+"""Gemini's generate and embed calls. The Live API has the same usage, but for the name of its output."""
+
+from collections.abc import Iterable
+
+from redislimits.pricing.counting import (
+    MODALITIES,
+    reconcile,
+    special_tokens,
+    unknown_fields,
+    variant_of,
+)
+from redislimits.pricing.fields import Fields, each, either_case, field_names, label, tokens, view
+from redislimits.pricing.replies import Replies, Reply
+from redislimits.pricing.report import Report
+from redislimits.pricing.shapes.shape import Shape
+from redislimits.pricing.tools import is_client_call
+
+_VERTEX_TIERS = {"ON_DEMAND_FLEX": "flex", "ON_DEMAND_PRIORITY": "priority"}
+_KNOWN = field_names("""
+    prompt_token_count tool_use_prompt_token_count cached_content_token_count initial_prompt_token_count
+    candidates_token_count response_token_count thoughts_token_count total_token_count
+    prompt_tokens_details prompt_token_details tool_use_prompt_tokens_details cache_tokens_details
+    candidates_tokens_details response_tokens_details
+""")
+
+
+def by_modality(usage: Fields, *names: str) -> dict[str, int]:
+    found = dict.fromkeys(MODALITIES, 0)
+    for name in names:
+        for part in each(either_case(usage, name)):
+            if (kind := (label(part.get("modality")) or "").lower()) in found:
+                found[kind] += tokens(part, "token_count", "tokens")
+    return found
+
+
+def counted(prompt: int, tool_use: int, answer: int, thoughts: int, cached: int, total: int) -> Report:
+    """Tool use and thoughts are billed beside the prompt and the answer, but some totals leave them out."""
+    if total in (prompt + answer, prompt + answer + thoughts, prompt + tool_use + answer):
+        total = 0
+    return reconcile(prompt + tool_use, answer + thoughts, total=total, read=cached, cache_inside=True)
+
+
+def _usage(usage: Fields, response: Fields) -> Report | None:
+    if either_case(usage, "prompt_token_count") is None and not tokens(
+        usage, "candidates_token_count", "response_token_count"
+    ):
+        return None
+    thoughts = tokens(usage, "thoughts_token_count")
+    report = counted(
+        prompt=tokens(usage, "prompt_token_count"),
+        tool_use=tokens(usage, "tool_use_prompt_token_count"),
+        answer=tokens(usage, "candidates_token_count", "response_token_count"),
+        thoughts=thoughts,
+        cached=tokens(usage, "cached_content_token_count"),
+        total=tokens(usage, "total_token_count"),
+    )
+    vertex_tier = _VERTEX_TIERS.get(label(either_case(usage, "traffic_type")) or "")
+    inputs = ("prompt_tokens_details", "prompt_token_details", "tool_use_prompt_tokens_details")
+    outputs = by_modality(usage, "candidates_tokens_details", "response_tokens_details")
+    return report._replace(
+        variant=variant_of(vertex_tier or either_case(usage, "service_tier")),
+        special_tokens=special_tokens(
+            report.counts,
+            inputs=by_modality(usage, *inputs),
+            cached=by_modality(usage, "cache_tokens_details"),
+            outputs={**outputs, "reasoning": thoughts},
+        ),
+        context=tokens(usage, "initial_prompt_token_count") or None,
+    ).doubting(*unknown_fields(usage, _KNOWN))
+
+
+def write_parts(parts: Iterable[Fields], reply: Reply) -> None:
+    for part in parts:
+        if text := part.get("text"):
+            reply.write(text)
+        elif either_case(part, "inline_data"):
+            reply.media = True
+        else:
+            reply.write(part)
+            if is_client_call(part):
+                reply.call_tool()
+
+
+def _event(chunk: Fields, kind: str, replies: Replies) -> bool:
+    usage = chunk.get("usageMetadata") or chunk.get("usage_metadata")
+    if usage is None and chunk.get("candidates") is None:
+        return False
+    usage = view(usage)
+    prompt = usage.get("promptTokenCount") or usage.get("prompt_token_count")
+    # With automatic function calling, the SDK joins several billed responses into one stream.
+    response_id = label(chunk.get("responseId") or chunk.get("response_id"))
+    reply = replies.find(response_id)
+    if reply.final and not response_id and prompt and prompt != tokens(reply.usage, "prompt_token_count"):
+        reply = replies.begin()
+    reply.model = chunk.get("modelVersion") or chunk.get("model_version") or reply.model
+    stopped = False
+    for candidate in each(chunk.get("candidates")):
+        write_parts(each(view(candidate.get("content")).get("parts")), reply)
+        stopped = stopped or bool(candidate.get("finishReason") or candidate.get("finish_reason"))
+    feedback = chunk.get("promptFeedback") or chunk.get("prompt_feedback")
+    if stopped or (feedback and either_case(view(feedback), "block_reason")):
+        reply.stopped = True
+    # Until its last chunk, Vertex sends usage that has no counts.
+    if prompt or tokens(usage, "candidates_token_count"):
+        reply.count(usage, final=reply.stopped)
+    return True
+
+
+SHAPE = Shape(usage=_usage, event=_event)

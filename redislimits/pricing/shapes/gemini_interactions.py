@@ -1,0 +1,79 @@
+"""Gemini's Interactions API."""
+
+from redislimits.pricing.counting import special_tokens, unknown_fields, variant_of
+from redislimits.pricing.fields import Fields, each, field_names, has, label, tokens, view
+from redislimits.pricing.replies import Replies
+from redislimits.pricing.report import Report
+from redislimits.pricing.shapes.gemini import by_modality, counted
+from redislimits.pricing.shapes.shape import Read, Shape
+from redislimits.pricing.tools import is_client_call
+
+_KNOWN = field_names("""
+    total_input_tokens total_tool_use_tokens total_cached_tokens initial_input_tokens
+    total_output_tokens total_thought_tokens total_reasoning_tokens total_tokens
+    input_tokens_by_modality tool_use_tokens_by_modality cached_tokens_by_modality output_tokens_by_modality
+""")
+_ENDS = ("interaction.completed", "interaction.complete")
+_EVENTS = ("interaction.", "step.", "content.")  # steps were called content at first
+
+
+def _usage(usage: Fields, response: Fields) -> Report | None:
+    if not has(usage, "total_input_tokens"):
+        return None
+    thoughts = tokens(usage, "total_thought_tokens", "total_reasoning_tokens")
+    report = counted(
+        prompt=tokens(usage, "total_input_tokens"),
+        tool_use=tokens(usage, "total_tool_use_tokens"),
+        answer=tokens(usage, "total_output_tokens"),
+        thoughts=thoughts,
+        cached=tokens(usage, "total_cached_tokens"),
+        total=tokens(usage, "total_tokens"),
+    )
+    tools = {
+        label(tool.get("type")): tokens(tool, "count") for tool in each(usage.get("grounding_tool_count"))
+    }
+    searches = tools.pop("google_search", 0)
+    timed = tokens(usage, "total_audio_seconds", "total_audio_video_seconds", "total_standby_seconds")
+    return report._replace(
+        variant=variant_of(response.get("service_tier")),
+        special_tokens=special_tokens(
+            report.counts,
+            inputs=by_modality(usage, "input_tokens_by_modality", "tool_use_tokens_by_modality"),
+            cached=by_modality(usage, "cached_tokens_by_modality"),
+            outputs={**by_modality(usage, "output_tokens_by_modality"), "reasoning": thoughts},
+        ),
+        searches=(("web_searches", searches),) if searches else (),
+        context=tokens(usage, "initial_input_tokens") or None,
+        unpriced=("Gemini's live seconds, or grounding other than search",)
+        if timed or any(tools.values())
+        else (),
+    ).doubting(*unknown_fields(usage, _KNOWN))
+
+
+def _wrapper(event: Fields, read: Read) -> Report | None:
+    return read(event.get("interaction")) if label(event.get("event_type")) in _ENDS else None
+
+
+def _event(event: Fields, kind: str, replies: Replies) -> bool:
+    # The OpenAI SDK's helper has a `content.delta` too, as its `type`.
+    if not kind.startswith(_EVENTS) or not has(event, "event_type"):
+        return False
+    reply, interaction = replies.latest, view(event, "interaction")
+    if kind in ("interaction.created", "interaction.start"):
+        reply = replies.begin(label(interaction.get("id")))
+    reply.model = interaction.get("model") or reply.model
+    delta = view(event, "delta")
+    if label(delta.get("type")) in ("audio", "image", "video"):
+        reply.media = True
+    elif not (label(delta.get("type")) or "").endswith("_result"):
+        reply.write(delta)
+    if is_client_call(view(event, "step") or delta):
+        reply.call_tool()
+    if kind in _ENDS and has(interaction, "usage"):
+        replies.finish(replies.read(interaction))
+    elif running := view(event, "metadata", "total_usage") or view(event, "usage"):
+        reply.count(running, final=False)
+    return True
+
+
+SHAPE = Shape(usage=_usage, wrapper=_wrapper, event=_event)

@@ -1,0 +1,97 @@
+"""The usage of OpenAI's APIs, and of the servers and gateways that follow them more or less."""
+
+from redislimits.pricing.counting import (
+    MODALITIES,
+    reconcile,
+    special_tokens,
+    unknown_fields,
+    variant_of,
+)
+from redislimits.pricing.fields import Fields, each, field_names, has, label, tokens, view
+from redislimits.pricing.report import Report
+from redislimits.pricing.shapes import anthropic
+from redislimits.pricing.shapes.shape import Shape
+from redislimits.pricing.tools import billed_searches
+
+_INPUT_DETAILS = ("prompt_tokens_details", "input_tokens_details", "input_token_details")
+_OUTPUT_DETAILS = ("completion_tokens_details", "output_tokens_details", "output_token_details")
+_CACHE_READS = ("prompt_cache_hit_tokens", "num_cached_tokens", "cached_tokens")  # DeepSeek, Mistral, others
+_CACHE_WRITES = ("cache_write_tokens", "cache_creation_tokens", "cache_creation_input_tokens")
+_IN_BOTH_DETAILS = "text_tokens audio_tokens image_tokens video_tokens"
+_IN_INPUT_DETAILS = f"""
+    {_IN_BOTH_DETAILS} {" ".join(_CACHE_WRITES)} cached_tokens cached_tokens_details tool_use_tokens
+    initial_prompt_tokens web_search_requests cache_write_tokens_details.ttl_30m_tokens
+    cache_creation_token_details.ephemeral_5m_input_tokens
+    cache_creation_token_details.ephemeral_30m_input_tokens
+    cache_creation_token_details.ephemeral_1h_input_tokens
+"""
+_IN_OUTPUT_DETAILS = f"""
+    {_IN_BOTH_DETAILS} reasoning_tokens thinking_tokens accepted_prediction_tokens rejected_prediction_tokens
+"""
+_KNOWN = anthropic.KNOWN | field_names(
+    " ".join(
+        [
+            "prompt_tokens completion_tokens reasoning_tokens prompt_cache_miss_tokens request_usage_entries",
+            *_CACHE_READS,
+            *(f"{details}.{name}" for details in _INPUT_DETAILS for name in _IN_INPUT_DETAILS.split()),
+            *(f"{details}.{name}" for details in _OUTPUT_DETAILS for name in _IN_OUTPUT_DETAILS.split()),
+        ]
+    )
+)
+
+
+def read_usage(usage: Fields, response: Fields) -> Report | None:
+    chat = has(usage, "prompt_tokens") and has(usage, "completion_tokens", "total_tokens")
+    # Responses and Anthropic share `input_tokens`, but only OpenAI's includes the cache.
+    ours = has(usage, *_INPUT_DETAILS, *_CACHE_READS) or not anthropic.names_cache(usage)
+    if not (chat or (ours and has(usage, "input_tokens") and has(usage, "output_tokens"))):
+        return None
+    inputs = view(next(filter(None, map(usage.get, _INPUT_DETAILS)), None))
+    outputs = view(next(filter(None, map(usage.get, _OUTPUT_DETAILS)), None))
+    made = {kind: tokens(outputs, f"{kind}_tokens") for kind in MODALITIES}
+    made["reasoning"] = tokens(outputs, "reasoning_tokens") or tokens(usage, "reasoning_tokens")
+    report = _counted(usage, inputs, made["reasoning"], label(response.get("model")) or "")
+    report = report._replace(
+        variant=variant_of(response.get("service_tier")),
+        special_tokens=special_tokens(
+            report.counts,
+            inputs={kind: tokens(inputs, f"{kind}_tokens") for kind in MODALITIES},
+            cached={
+                kind: tokens(view(inputs, "cached_tokens_details"), f"{kind}_tokens") for kind in MODALITIES
+            },
+            outputs=made,
+        ),
+        searches=billed_searches(each(response.get("output"))),
+        context=tokens(inputs, "initial_prompt_tokens") or None,
+    )
+    if searches := tokens(inputs, "web_search_requests"):
+        report = report._replace(searches=(("web_searches", searches),))
+    # Chat gateways have already added Anthropic's iterations to their counts.
+    report = anthropic.with_extras(report, usage, iterations=not chat)
+    return report.doubting(*unknown_fields(usage, _KNOWN))
+
+
+def _counted(usage: Fields, inputs: Fields, reasoning: int, model: str) -> Report:
+    tokens_in, total = tokens(usage, "prompt_tokens", "input_tokens"), tokens(usage, "total_tokens")
+    tokens_out = tokens(usage, "completion_tokens", "output_tokens")
+    read = tokens(inputs, "cached_tokens") or tokens(usage, *_CACHE_READS)
+    written = tokens(inputs, *_CACHE_WRITES)
+    if read == written <= tokens_in and total <= tokens_in + tokens_out:
+        written = min(written, tokens_in - read)  # a gateway may report what it has just cached as both
+    their_read, their_written, their_1h = anthropic.cache_counts(usage)
+    if "gemini" in model.lower():  # its compatible API shows thoughts only in the total
+        reasoning = reasoning or max(total - tokens_in - tokens_out, 0)
+    return reconcile(
+        tokens_in,
+        tokens_out,
+        total=total,
+        read=read or their_read,
+        written=written or their_written,
+        written_1h=tokens(view(inputs, "cache_creation_token_details"), "ephemeral_1h_input_tokens")
+        or their_1h,
+        reasoning=reasoning,
+        cache_inside=True if read or written else None,
+    )
+
+
+SHAPE = Shape(usage=read_usage)

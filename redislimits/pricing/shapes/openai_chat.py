@@ -1,0 +1,55 @@
+"""Streams of OpenAI's chat and text completions."""
+
+from redislimits.pricing.estimates import Tally
+from redislimits.pricing.fields import Fields, each, has, label, tokens, view
+from redislimits.pricing.replies import Replies, Reply
+from redislimits.pricing.shapes.shape import Shape
+
+
+def _event(chunk: Fields, kind: str, replies: Replies) -> bool:
+    if kind == "chunk":  # the SDK's helper; its other events repeat these chunks
+        chunk = view(chunk, "chunk")
+    if chunk.get("choices") is None:
+        return False
+    choices = each(chunk["choices"])
+    ended = replies.latest.stopped or replies.latest.final
+    writes = ended and Tally([[choice, choice.get("delta")] for choice in choices]).size > 0
+    reply = replies.find(label(chunk.get("id")), writes=writes)
+    reply.model = chunk.get("model") or reply.model
+    if tier := chunk.get("service_tier"):
+        reply.about["service_tier"] = tier
+    for choice in choices:
+        _choice(choice, reply)
+    usage = chunk.get("usage") or ("x_groq" in chunk and view(chunk, "x_groq").get("usage"))
+    if usage:
+        _count(view(usage), reply, alone=not choices)
+    return True
+
+
+def _choice(choice: Fields, reply: Reply) -> None:
+    delta = view(choice.get("delta") or choice.get("message"))
+    reply.write(delta or choice.get("text"))
+    if audio := delta.get("audio"):
+        reply.write(view(audio).get("transcript"))
+    if audio or delta.get("images"):
+        reply.media = True
+    if choice.get("finish_reason"):
+        reply.stopped = True
+    if calls := delta.get("tool_calls"):
+        for call in each(calls):
+            if call.get("id") or view(call, "function").get("name"):  # only its first piece has these
+                reply.call_tool((choice.get("index"), call.get("index"), call.get("id")))
+
+
+def _count(usage: Fields, reply: Reply, *, alone: bool) -> None:
+    # Usage that comes alone is the last word, unless it is only the prompt's.
+    reply.count(
+        usage, final=reply.stopped or (alone and tokens(usage, "completion_tokens", "output_tokens") > 0)
+    )
+    reply.closed = reply.stopped and alone
+    if has(usage, "prompt_tokens", "completion_tokens"):  # the other may be in another chunk
+        reply.usage.setdefault("prompt_tokens", 0)
+        reply.usage.setdefault("completion_tokens", 0)
+
+
+SHAPE = Shape(event=_event)
