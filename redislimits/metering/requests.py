@@ -6,7 +6,7 @@ from typing import NamedTuple
 from redislimits.metering.apis import Api, Body, model_at
 from redislimits.metering.calls import ModelCall, Output, Permit
 from redislimits.pricing.estimates import estimate_tokens, tokens_for
-from redislimits.pricing.responses import model_of
+from redislimits.pricing.fields import model_name
 
 # Held for a call whose cap is left alone. Its own cap is often a hundred times the usual reply.
 _USUAL_OUTPUT = 1000
@@ -49,7 +49,7 @@ class ModelRequest:
         signed: bool,
     ) -> None:
         body = _parse(content)
-        model = model_of(body or {}) or model_of({"model": model_at(address.path)})
+        model = model_name((body or {}).get("model")) or model_name(model_at(address.path))
         self.address, self._content = address, content
         self._api = api(body or {}, model, provider)
         self._sealed = signed or body is None

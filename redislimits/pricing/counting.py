@@ -43,7 +43,10 @@ def reconcile(
         cache, thoughts = readings[0]
     else:
         fits = cached <= tokens_in
-        cache = 0 if fits and cache_inside is not False else cached
+        if cache_inside and not fits and read <= tokens_in:
+            cache = written  # some gateways count reads in the input, but not writes
+        else:
+            cache = 0 if fits and cache_inside is not False else cached
         thoughts = reasoning if reasoning > tokens_out else 0
         if total:
             thoughts = max(thoughts, total - tokens_in - cache - tokens_out)

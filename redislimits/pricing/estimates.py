@@ -65,6 +65,11 @@ _to_json = json.JSONEncoder(
 ).encode
 
 
+def tokens_for(size: int) -> int:
+    """The tokens in `size` bytes of plain text, rounded up."""
+    return -(-size // _BYTES_PER_TOKEN)
+
+
 class Tally:
     """The measure of some text and images. It keeps none of them."""
 
@@ -78,7 +83,7 @@ class Tally:
 
     @property
     def tokens(self) -> int:
-        return max(-(-self.size // _BYTES_PER_TOKEN), -(-self._weight // _WEIGHT_OF_TOKEN)) + self._counted
+        return max(tokens_for(self.size), -(-self._weight // _WEIGHT_OF_TOKEN)) + self._counted
 
     def __add__(self, other: "Tally") -> "Tally":
         both = Tally()

@@ -15,7 +15,7 @@ from tests.docs.pages import ROOT, blocks, read, run_python
 PAGES = ["README.md", *(f"docs/{page.name}" for page in sorted((ROOT / "docs").glob("*.md")))]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/testing.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/prices.md", "docs/testing.md"])
 def test_examples_that_need_no_server(page):
     run_python(page, "memory://")
 

@@ -2,6 +2,7 @@
 
 import pytest
 from google.genai import types as gemini
+from openai.types import ImagesResponse
 from openai.types.realtime import RealtimeServerEvent
 from pydantic import TypeAdapter
 
@@ -118,3 +119,20 @@ def test_each_turn_of_a_live_session_is_billed(form, usage_last):
     assert streamed(messages, "gemini-live-2.5-flash", finished=False) == "0.03"
     assert billed(messages[2 if usage_last else 1], "gemini-live-2.5-flash") == "0.009"
     assert metered(messages[:1]).result(False) == (Usage(50, 1), True)
+
+
+@both_forms
+def test_a_generated_image(form):
+    inputs = {"text_tokens": 100, "image_tokens": 0}
+    usage = {"input_tokens": 100, "output_tokens": 1000, "total_tokens": 1100, "input_tokens_details": inputs}
+    image = {"created": 1, "data": [{"b64_json": BASE64}], "usage": usage}
+    response = in_form(ImagesResponse.model_validate(image), form)
+    assert (billed(response, "gpt-image-1"), billed(response, "gpt-image-1.5")) == ("0.0405", "0.0325")
+    svg = {
+        "model": "m",
+        "input_tokens": 1000,
+        "output_tokens": 0,
+        "reasoning_tokens": 0,
+        "total_tokens": 1000,
+    }
+    assert billed({**image, "svg_usage": svg}, "gpt-image-1") == "0.0435"

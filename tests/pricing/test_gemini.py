@@ -127,3 +127,11 @@ def test_interactions(form):
 def test_a_prompt_that_is_counted_for_each_hop_is_not_a_long_one():
     usage = {"total_input_tokens": 300_000, "initial_input_tokens": 100_000}
     assert billed(usage, "gemini-2.5-pro") == "0.375"
+    continued = response(TEXT, prompt_token_count=300_000, candidates_token_count=1000)
+    continued.usage_metadata._initial_prompt_token_count = 100_000
+    assert billed(continued.model_copy(update={"model_version": "gemini-2.5-pro"})) == "0.385"
+
+
+def test_an_inlined_result_of_a_batch():
+    result = types.InlinedResponse(response=response(prompt_token_count=1000))
+    assert billed(result) == "0.00015"

@@ -47,6 +47,11 @@ def test_the_total_tells_whether_reasoning_is_inside_the_output():
             Usage(6000, 100, 5000),
             "do not add up",
         ),
+        (
+            {**CHAT, "total_tokens": 1100, "cached_tokens": 600, "cache_creation_input_tokens": 5000},
+            Usage(6000, 100, 600, 5000),
+            "do not add up",
+        ),
         ({**CHAT, "cache_read_input_tokens": 600}, INSIDE, "no total"),
         ({**CHAT, "citation_tokens": 9}, Usage(1000, 100), "'citation_tokens'"),
         ({**CHAT, "prompt_tokens_details": {"smell": 9}}, Usage(1000, 100), "'prompt_tokens_details.smell'"),

@@ -1,8 +1,16 @@
 """The results of batches, which cost less than the same calls made one by one."""
 
-from redislimits.pricing.fields import Fields, has, view
+from redislimits.pricing.fields import Fields, either_case, has, view
 from redislimits.pricing.report import BATCH, NO_COUNTS, Report
 from redislimits.pricing.shapes.shape import Read, Shape
+
+_NOT_BILLED = Report(NO_COUNTS, requests=0)
+
+
+def _is_geminis(line: Fields) -> bool:
+    """A line of a file of results, or the SDK's inlined response."""
+    marked = isinstance(line, dict) and not line.keys().isdisjoint(("key", "request", "metadata"))
+    return marked and either_case(view(line, "response"), "usage_metadata") is not None
 
 
 def _wrapper(line: Fields, read: Read) -> Report | None:
@@ -20,14 +28,12 @@ def _wrapper(line: Fields, read: Read) -> Report | None:
         report = read(response.get("body"))
     elif has(line, "modelOutput"):  # Bedrock
         report = read(line["modelOutput"])
-    elif has(line, "key", "request") and has(view(line, "response"), "usageMetadata"):  # Gemini and Vertex
+    elif _is_geminis(line):
         report = read(line["response"])
     else:
         return None
     side_calls = tuple(call._replace(variant=BATCH) for call in report.side_calls)
     return report._replace(variant=BATCH, side_calls=side_calls)
 
-
-_NOT_BILLED = Report(NO_COUNTS, requests=0)
 
 SHAPE = Shape(wrapper=_wrapper)

@@ -49,7 +49,13 @@ def _wrapper(response: Fields, read: Read) -> Report | None:
 def _event(event: Fields, kind: str, replies: Replies) -> bool:
     if kind or not (payload := view(event.get("chunk")).get("bytes")):
         return False
-    inner = json.loads(base64.b64decode(payload) if isinstance(payload, str) else payload)
+    if isinstance(payload, str):
+        payload = base64.b64decode(payload)
+    try:
+        inner = view(json.loads(payload))
+    except ValueError:  # a Bedrock agent's chunks are plain text
+        replies.latest.write(payload.decode(errors="replace"))
+        return True
     if texts := [inner[name] for name in _TEXTS if inner.get(name)]:
         replies.find(None, writes=True).write(texts)
     elif not replies.feed(inner):

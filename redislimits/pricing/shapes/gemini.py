@@ -17,7 +17,7 @@ from redislimits.pricing.tools import is_client_call
 
 _VERTEX_TIERS = {"ON_DEMAND_FLEX": "flex", "ON_DEMAND_PRIORITY": "priority"}
 _KNOWN = field_names("""
-    prompt_token_count tool_use_prompt_token_count cached_content_token_count initial_prompt_token_count
+    prompt_token_count tool_use_prompt_token_count cached_content_token_count
     candidates_token_count response_token_count thoughts_token_count total_token_count
     prompt_tokens_details prompt_token_details tool_use_prompt_tokens_details cache_tokens_details
     candidates_tokens_details response_tokens_details
@@ -54,6 +54,8 @@ def _usage(usage: Fields, response: Fields) -> Report | None:
         cached=tokens(usage, "cached_content_token_count"),
         total=tokens(usage, "total_token_count"),
     )
+    # The SDK continues a long answer in further requests, and adds up their prompts.
+    first_prompt = getattr(response.get("usage_metadata"), "initial_prompt_token_count", None)
     vertex_tier = _VERTEX_TIERS.get(label(either_case(usage, "traffic_type")) or "")
     inputs = ("prompt_tokens_details", "prompt_token_details", "tool_use_prompt_tokens_details")
     outputs = by_modality(usage, "candidates_tokens_details", "response_tokens_details")
@@ -65,7 +67,7 @@ def _usage(usage: Fields, response: Fields) -> Report | None:
             cached=by_modality(usage, "cache_tokens_details"),
             outputs={**outputs, "reasoning": thoughts},
         ),
-        context=tokens(usage, "initial_prompt_token_count") or None,
+        context=first_prompt if first_prompt != tokens(usage, "prompt_token_count") else None,
     ).doubting(*unknown_fields(usage, _KNOWN))
 
 
