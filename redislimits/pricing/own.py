@@ -16,8 +16,8 @@ class OwnPrices:
 
     def for_name(self, provider: str | None, model: str) -> Rates | None:
         """The price for this provider's model, else for the model, else for the name after its prefix."""
-        found = self._rates.get((provider and provider.lower(), model)) or self._rates.get((None, model))
-        if found is not None:
+        keys = ((provider and provider.lower(), model), (None, model), _as_pair(model))
+        if found := next(filter(None, map(self._rates.get, keys)), None):
             return found
         prefix, name = split(model)
         return None if prefix is None else self.for_name(provider or prefix, name)
@@ -27,6 +27,12 @@ class OwnPrices:
         undated = _RELEASE_DATE.sub("", answered)
         found = (self.for_name(provider, name) for name in (answered, undated, f"{undated}-latest"))
         return next(filter(None, found), None)
+
+
+def _as_pair(model: str) -> tuple[str | None, str]:
+    """In the user's prices any word may be a provider's, so `acme:x` and `acme/x` are the pair."""
+    prefix, *name = re.split("[:/]", model, maxsplit=1)
+    return (prefix.lower(), name[0]) if name else (None, model)
 
 
 def _read_prices(prices: object) -> dict[tuple[str | None, str], Rates]:
@@ -45,9 +51,8 @@ def _read_prices(prices: object) -> dict[tuple[str | None, str], Rates]:
                 raise ConfigError(f"prices[{key!r}]: a key is a model's name or a (provider, model) pair")
         own[named] = Rates.of(_read_price(key, price))
     for (seller, written), rates in list(own.items()):
-        prefix, name = split(written)
-        if prefix and not seller:  # "openai:gpt-4o" is also the pair
-            own.setdefault((prefix.lower(), name), rates)
+        if seller is None:
+            own.setdefault(_as_pair(written), rates)
     return own
 
 

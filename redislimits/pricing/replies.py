@@ -67,9 +67,9 @@ def _merge(known: dict[str, Any], news: Fields) -> bool:
             continue
         if type(value) is int:
             counted = counted or value != 0
-        elif not isinstance(value, (str, list)) and (inner := view(value)):
-            kept = known.get(name)
-            value = kept if isinstance(kept, dict) else {}
+        elif isinstance(value, dict) or (not isinstance(value, (str, list)) and view(value)):
+            inner, kept = view(value), known.get(name)
+            value = kept if isinstance(kept, dict) else {}  # a copy, as the chunk is the caller's
             _merge(value, inner)
         if value or name not in known:
             known[name] = value

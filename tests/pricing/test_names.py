@@ -92,6 +92,13 @@ def test_an_own_price_for_one_provider_however_it_is_written():
         assert billed(answered("x"), "x", prices, provider="together") == "0 cost_unknown"
 
 
+def test_a_provider_that_only_ones_own_prices_know():
+    for key in (("acme", "x"), "acme:x", "Acme/x"):
+        prices = {key: Price(input=1, output=1)}
+        assert billed(Usage(100_000), "x", prices, provider="acme") == "0.1"
+        assert billed(answered("x"), "acme:x", prices) == billed(answered("x"), "acme/x", prices) == "0.1"
+
+
 def test_a_quote():
     pricer = make_pricer()
     assert pricer.quote("gemini-2.5-pro", None, 200_000, 1000) == Decimal("0.26")

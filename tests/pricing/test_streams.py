@@ -94,6 +94,15 @@ def test_a_later_zero_keeps_the_cache():
     )
 
 
+def test_chunks_are_left_as_they_came():
+    chunks = [
+        chat(TEXT, **counts(70, n), prompt_tokens_details=d) for n, d in enumerate([{}, {"cached_tokens": 6}])
+    ]
+    before = json.dumps(chunks)
+    assert metered(chunks).result(True)[0].cache_read_tokens == 6
+    assert json.dumps(chunks) == before
+
+
 def answer(id, tokens_in, model="m"):
     return [
         chat(TEXT, id=id, model=model),

@@ -40,7 +40,11 @@ def _usage(usage: Fields, response: Fields) -> Report | None:
     # A service tier is a count of its own, and the prefix of the others.
     tier = next((tier for tier in _TIERS if tier in view(usage, "input_token_details")), None)
     inputs, outputs = (
-        {name.removeprefix(f"{tier}_"): value for name, value in view(usage, details).items() if name != tier}
+        {
+            str(name).removeprefix(f"{tier}_"): value
+            for name, value in view(usage, details).items()
+            if name != tier
+        }
         for details in _DETAILS
     )
     written_1h = tokens(inputs, "ephemeral_1h_input_tokens")
