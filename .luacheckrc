@@ -1,4 +1,3 @@
 std = "lua51"
 max_line_length = 110
 read_globals = { "redis", "cjson", "cmsgpack" }
-files["lua/*.lua"] = { read_globals = { "KEYS", "ARGV" } }

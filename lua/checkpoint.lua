@@ -1,30 +1,46 @@
 #!lua flags=allow-oom
--- Renews a turn's lease and saves its spend so far. A turn whose lease had lapsed holds again.
---
--- KEYS, ARGV[1]: see lib/books.lua
--- ARGV[2]: { id, serial, usd, tokens, spend?, now? }
--- Returns { "ok", now, events } or { "stale", now }
-local books = require("lib.books")
-local decode = require("lib.msgpack")
+-- Renews a turn's lease and saves its spend so far. A turn that had lost its hold holds again.
 local holds = require("lib.holds")
-local server = require("lib.server")
+local renewing = require("lib.holds.renewing")
+local subjects = require("lib.subjects")
+local taking = require("lib.holds.taking")
 
-local plan, request = decode(ARGV[1]), decode(ARGV[2])
-local now, id = server.now(request), request.id
-
-if not books.open(KEYS, plan, request, now) then
-  return { "stale", now }
-end
-books.sweep(plan, id, now)
-
-for _, subject in ipairs(plan.subjects) do
-  local hold = subject.holds.own
-  if hold and request.serial > (hold.serial or 0) then -- a delayed checkpoint must not undo a later one
-    holds.release(subject.holds, hold)
-    local billed = hold.billed or { usd = 0, tokens = 0 }
-    hold.usd, hold.tokens = math.max(0, request.usd - billed.usd), math.max(0, request.tokens - billed.tokens)
-    hold.spend, hold.serial, hold.lapsed = request.spend, request.serial, nil
-    holds.lease(plan, subject, id, hold, now)
+-- A model's window was held for a reservation that another hash slot then refused.
+local function release(call, subject)
+  if subject.own then
+    holds.delete(subject.holds, call.request.id, subject.own)
+    require("lib.holds.refunds").message(subject, subject.own, call.now)
   end
 end
-return { "ok", now, books.close(plan, now, plan.due and id .. "#" .. request.serial) }
+
+local function renew(call, subject, hold, share)
+  local usd, tokens = share.usd, share.tokens
+  if call.request.keep then -- a reservation is on its way, and may be here already
+    local covered_usd, covered_tokens = taking.covered(subject.own)
+    usd, tokens = math.max(usd, covered_usd), math.max(tokens, covered_tokens)
+  end
+  renewing.save(call, subject, hold)
+  taking.hold(call, subject, hold, usd, tokens)
+end
+
+return function(call)
+  local answer = renewing.open(call)
+  if answer then
+    return answer
+  end
+  local was_lost = 0
+  for _, subject in ipairs(call.subjects) do
+    local hold, share = renewing.hold_of(call, subject), subjects.share(call, subject)
+    if renewing.is_latest(call, hold) then
+      if hold.lapsed or not (subject.own or subject.spec.models) then
+        was_lost = 1
+      end
+      if share.release then
+        release(call, subject)
+      elseif subject.own or call.now - hold.began < holds.LATE_SETTLE then -- or else it may have been billed
+        renew(call, subject, hold, share)
+      end
+    end
+  end
+  return { "ok", renewing.close(call), was_lost }
+end

@@ -1,21 +1,15 @@
 #!lua flags=allow-oom
 -- Reads every window. It writes only to book holds whose leases have lapsed.
---
--- KEYS, ARGV[1]: see lib/books.lua
--- ARGV[2]: { id, now? }
--- Returns { "ok", now, events, rows, blocked } or { "stale", now }
-local books = require("lib.books")
-local ceilings = require("lib.ceilings")
-local decode = require("lib.msgpack")
 local readings = require("lib.readings")
-local server = require("lib.server")
+local subjects = require("lib.subjects")
 
-local plan, request = decode(ARGV[1]), decode(ARGV[2])
-local now = server.now(request)
+local USES = {}
 
-if not books.open(KEYS, plan, request, now) then
-  return { "stale", now }
+return function(call)
+  subjects.open(call, USES)
+  subjects.sweep(call)
+  if call.unswept then
+    return { "unswept", call.unswept }
+  end
+  return { "ok", subjects.close(call, call.has_lapses and call.request.id), readings.of(call) }
 end
-books.sweep(plan, nil, now)
-local rows = readings.rows(plan.subjects, ceilings.need(plan), false, now)
-return { "ok", now, books.close(plan, now, plan.due and request.id), rows, plan.blocked }

@@ -1,29 +1,14 @@
 #!lua flags=allow-oom
 -- The store's charge: one slot for all rolling windows, one bucket per first-use width.
---
--- KEYS: receipts, hash, log
--- ARGV[1]: { width? (the widest rolling window), buckets = { { name, kind, width } }, span, dedupe }
--- ARGV[2]: { id, deadline, at, amounts = { usd, tokens, messages, unknown } }
--- Returns { "ok" | "expired", now }
 local counters = require("lib.counters")
-local decode = require("lib.msgpack")
+local first_use = require("lib.windows.first_use")
 local log = require("lib.log")
-local period = require("lib.period")
 local receipts = require("lib.receipts")
 local retention = require("lib.retention")
 local server = require("lib.server")
 
-local plan, request = decode(ARGV[1]), decode(ARGV[2])
-local now, at = server.now(request), request.at
-
-local hash, slots = counters.load(KEYS[2]), log.load(KEYS[3])
-local status = receipts.status(KEYS[1], request, now)
-if status then
-  return { status == "done" and "ok" or status, now }
-end
-
 -- Slots up to log:floor are dropped. They are deleted a few at a time, so reads skip them.
-if plan.width then
+local function add_to_log(hash, slots, width, amounts, at)
   local notes = counters.edit(hash, "log")
   if not slots.head.member then
     notes.floor = nil
@@ -31,11 +16,11 @@ if plan.width then
     require("lib.backdating").rebase(slots, log.upto(slots, notes.floor), at - 1)
     notes.floor = at - 1
   end
-  log.add(slots, at, request.amounts)
+  log.add(slots, at, amounts)
   if at < slots.head.at then
-    require("lib.backdating").adjust(slots, at + 1, request.amounts)
+    require("lib.backdating").adjust(slots, at + 1, amounts)
   end
-  local dropped = log.upto(slots, at - plan.width)
+  local dropped = log.upto(slots, at - width)
   if dropped.member then
     notes.floor = math.max(notes.floor or dropped.at, dropped.at)
   end
@@ -43,24 +28,40 @@ if plan.width then
     log.trim(slots, notes.floor)
   end
   notes.cursor = log.bound(slots, notes.cursor) or notes.cursor
-  server.keep(KEYS[3], plan.width + slots.head.at - at, true)
-elseif slots.head.member then
-  redis.call("UNLINK", KEYS[3])
-  counters.replace(hash, "log", nil)
+  server.keep(slots.key, width + slots.head.at - at, true)
 end
 
-local given, subject = { [""] = true, log = true }, { hash = hash }
-for _, bucket in ipairs(plan.buckets) do
-  given[bucket.name] = true
-  period.enter(subject, bucket, at, 0)
-  period.book(subject, bucket, bucket, request.amounts, hash.groups[bucket.name].starts, at)
-end
-for name in pairs(hash.groups) do
-  if not given[name] then
-    counters.replace(hash, name, nil)
+local function add_to_buckets(hash, buckets, amounts, at)
+  local given, subject = { [""] = true, log = true }, { hash = hash }
+  for _, bucket in ipairs(buckets) do
+    given[bucket.name] = true
+    first_use.enter(subject, bucket, at, 0)
+    local starts = hash.groups[bucket.name].starts
+    first_use.book(subject, bucket, {}, amounts, starts, at, starts)
+  end
+  for name in pairs(hash.groups) do
+    if not given[name] then
+      counters.replace(hash, name, nil)
+    end
   end
 end
 
-retention.save(hash, now, now + plan.span + math.max(0, slots.head.at - at), false)
-receipts.add(KEYS[1], request, now, plan.dedupe)
-return { "ok", now }
+return function(call)
+  local plan, request, now = call.plan, call.request, call.now
+  local hash = counters.load(call.keys[call.base + plan.hash])
+  local slots, status = log.load(call.keys[call.base + plan.log]), receipts.status(call)
+  if status then
+    return { status == "done" and "ok" or status }
+  end
+
+  if plan.width then
+    add_to_log(hash, slots, plan.width, request.amounts, request.at)
+  elseif slots.head.member then
+    redis.call("UNLINK", slots.key)
+    counters.replace(hash, "log", nil)
+  end
+  add_to_buckets(hash, plan.buckets, request.amounts, request.at)
+  retention.save(hash, now, now + plan.span + math.max(0, slots.head.at - request.at), false)
+  receipts.add(call)
+  return { "ok" }
+end

@@ -10,10 +10,12 @@ from redislimits.errors import (
     TurnClosed,
     UnpricedModel,
 )
-from redislimits.limiter.admin import JournalEntry, UserSettings
 from redislimits.limiter.asynchronous import AsyncLimiter, AsyncTurn
 from redislimits.limiter.blocking import Limiter, Turn
-from redislimits.limiter.events import ThresholdEvent
+from redislimits.limiter.operator.grants import Grant
+from redislimits.limiter.operator.history import JournalEntry
+from redislimits.limiter.operator.settings import UserSettings
+from redislimits.limiter.thresholds import ThresholdEvent
 from redislimits.policy.readings import Reading, Spending
 from redislimits.policy.rules import TurnRules
 from redislimits.policy.who import Who
@@ -27,6 +29,7 @@ __all__ = [
     "ConfigError",
     "CostUnanswered",
     "FirstUse",
+    "Grant",
     "JournalEntry",
     "LedgerError",
     "LedgerUnavailable",

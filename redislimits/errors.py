@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, Literal
 
-Reason = Literal["blocked", "exhausted", "reserve", "concurrency"]
+Reason = Literal["blocked", "exhausted", "reserve", "concurrency", "turn"]
 Unit = Literal["usd", "tokens", "messages"]
 
 # Provider SDKs sleep for whatever Retry-After says, unless told not to retry.
@@ -16,6 +16,7 @@ _MESSAGES: dict[Reason, str] = {
     "exhausted": "The spending limit has been reached.",
     "reserve": "Not enough of the spending limit is left for this request.",
     "concurrency": "Too many replies are running at once.",
+    "turn": "This reply has reached its own limit.",
 }
 
 
@@ -50,6 +51,10 @@ class ConfigError(RedisLimitsError):
 
 class InvalidWindow(ConfigError):
     code = "config.usage_window_invalid"
+
+
+class NotConfigured(ConfigError, ValueError):
+    """A call needs something that the limiter was not set up with. The fault may be in either."""
 
 
 class UnpricedModel(ConfigError):
@@ -103,6 +108,8 @@ class LimitExceeded(RedisLimitsError):
     period: str | None = None
     hours: float | None = None
     time_zone: str = "UTC"
+    models: tuple[str, ...] | None = None
+    """The window's patterns, if it is only for some models."""
 
     def __post_init__(self) -> None:
         self.args = (self.reason,)  # pickling rebuilds an exception from its args
@@ -119,7 +126,7 @@ class LimitExceeded(RedisLimitsError):
             headers["Retry-After"] = str(math.ceil(self.retry_after))
         if self.retry_after is None or self.retry_after > _LONGEST_AUTOMATIC_RETRY:
             headers["x-should-retry"] = "false"
-        error = {
+        error: dict[str, Any] = {
             "kind": self.code,
             "code": self.code,
             "message": _MESSAGES[self.reason],
@@ -132,4 +139,6 @@ class LimitExceeded(RedisLimitsError):
             "resetsAt": iso(self.resets_at),
             "timeZone": self.time_zone,
         }
+        if self.models:
+            error["models"] = list(self.models)
         return Response(429, headers, {"error": error})

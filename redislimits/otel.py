@@ -11,7 +11,7 @@ except ImportError as error:
     raise ImportError("redislimits.otel needs the otel extra: install 'redislimits[otel]'") from error
 
 from redislimits import AsyncLimiter, Limiter, LimitExceeded
-from redislimits.limiter.tab import Entry
+from redislimits.ledger.calls import Entry
 
 __all__ = ["instrument"]
 
@@ -31,8 +31,8 @@ def _backlogs(provider: metrics.MeterProvider | None, options: object) -> Iterab
     sizes: dict[str, int] = {}
     for reference in _providers.keyrefs():
         if (limiter := reference()) and _or_global(_providers[limiter]) is _or_global(provider):
-            namespace = limiter._desk.policy.options.namespace
-            sizes[namespace] = sizes.get(namespace, 0) + len(limiter._keeper.backlog.waiting)
+            namespace = limiter._engine.policy.options.namespace
+            sizes[namespace] = sizes.get(namespace, 0) + len(limiter._runtime.backlog.waiting)
     return [metrics.Observation(size, {"namespace": namespace}) for namespace, size in sizes.items()]
 
 
@@ -81,7 +81,7 @@ class _Recorder:
 
     def charged(self, entries: Sequence[Entry]) -> None:
         for entry in entries:
-            labels = {
+            labels: dict[str, str | bool] = {
                 **self._labels,
                 "model": self._model(entry.get("model", "none")),
                 "kind": self._kind(entry["kind"]),
@@ -100,9 +100,9 @@ def instrument(limiter: Limiter | AsyncLimiter, meter_provider: metrics.MeterPro
     """Record this limiter's metrics, by default with the global provider. The last call counts."""
     if not isinstance(limiter, Limiter | AsyncLimiter):
         raise TypeError(f"limiter must be a Limiter or an AsyncLimiter, got {type(limiter).__name__}")
-    meter, desk = _or_global(meter_provider).get_meter("redislimits"), limiter._desk
-    desk.observer = recorder = _Recorder(meter, desk.policy.options.namespace)
-    desk.ledger.on_reply = recorder.replied
+    meter, engine = _or_global(meter_provider).get_meter("redislimits"), limiter._engine
+    engine.observer = recorder = _Recorder(meter, engine.policy.options.namespace)
+    engine.ledger.on_reply = recorder.replied
     _providers[limiter] = meter_provider
     meter.create_observable_up_down_counter(
         "redislimits.backlog", [partial(_backlogs, meter_provider)], "{write}", "Writes waiting for Redis"

@@ -29,6 +29,14 @@ def server(needs_server, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def evalsha(needs_server, tmp_path_factory):
+    """A server whose user may not call Functions, so that scripts go through EVALSHA."""
+    with Server(tmp_path_factory.mktemp("evalsha")) as started:
+        started.client.execute_command("ACL", "SETUSER", "default", "-fcall", "-function")
+        yield started
+
+
+@pytest.fixture(scope="session")
 def cluster(needs_server, tmp_path_factory):
     with Cluster(tmp_path_factory.mktemp("cluster")) as started:
         yield started
@@ -77,18 +85,22 @@ class Backend:
             "zset": lambda key: self.client.zrange(key, 0, -1, withscores=True),
             "list": lambda key: self.client.lrange(key, 0, -1),
             "string": self.client.get,
+            "stream": self.client.xrange,
         }
         return {key: read[self.client.type(key)](key) for key in self.keys()}
 
     def may_last(self, key):
-        """Settings, totals and debt never expire, nor do the holds that may yet add to them."""
-        if key.endswith((":settings", ":holds", ":leases")) or self.client.pttl(key + ":holds") == -1:
+        """Settings, credits, totals and debt never expire, nor do the holds that may yet add to them."""
+        if (
+            key.endswith((":settings", ":holds", ":leases", ":credits", ":grants", ":grant_ids"))
+            or self.client.pttl(key + ":holds") == -1
+        ):
             return True
         fields = self.client.hkeys(key) if self.client.type(key) == "hash" else []
         return any("/total:" in field or ":owed_" in field or ":carried_" in field for field in fields)
 
 
-@pytest.fixture(params=["fakeredis", "server", "cluster"])
+@pytest.fixture(params=["fakeredis", "server", "evalsha", "cluster"])
 def backend(request, namespace):
     """Fails any test that leaves a key with no expiry, unless it is marked `lasting_keys`."""
     real = None if request.param == "fakeredis" else request.getfixturevalue(request.param)

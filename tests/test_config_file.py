@@ -39,7 +39,7 @@ def load(tmp_path):
 
 
 def options(limiter):
-    return limiter._desk.policy.options
+    return limiter._engine.policy.options
 
 
 @pytest.mark.parametrize("cls", [Limiter, AsyncLimiter])

@@ -66,7 +66,7 @@ def test_admissions_refusals_and_latency(metrics, build, server):
         ("exhausted", "total", "usd"): 2,
         ("blocked", None, None): 1,
     }
-    assert metrics.by("script.duration", "script") == {("admit",): 6, ("settle",): 1, ("settings",): 1}
+    assert metrics.by("script.duration", "script") == {("admit",): 6, ("settle",): 1, ("set_settings",): 1}
     duration = metrics.points()["script.duration"][0]
     assert duration.sum > 0 and duration.explicit_bounds[0] < 0.001
     labels = str([dict(point.attributes) for points in metrics.points().values() for point in points])

@@ -1,84 +1,123 @@
--- Decides on a turn, whatever state its subjects are in. See admit.lua.
-local books = require("lib.books")
+-- Decides whether a request fits every window of every subject, and how much output it may have.
+--
+-- A request asks for `usd` and `tokens`, on top of what its turn is `committed` to already, and perhaps
+-- for `output`: { most, least, price (micro-USD for a million tokens of the cap), choices }.
 local ceilings = require("lib.ceilings")
-local holds = require("lib.holds")
-local period = require("lib.period")
-local readings = require("lib.readings")
-local receipts = require("lib.receipts")
-local rolling = require("lib.rolling")
+local subjects = require("lib.subjects")
+local taking = require("lib.holds.taking")
+local windows = require("lib.windows")
 
 local admission = {}
 
--- Returns whether the request fits every window, the dollars left, and 1 if they are a lower bound.
-local function check(subjects, need, now)
-  local fits, left, lower_bound = true, false, 0
-  for _, subject in ipairs(subjects) do
-    local held = subject.holds
-    local own = held.own and not held.own.lapsed and held.own.usd or 0
-    for _, window in ipairs(subject.windows) do
-      local usd, tokens, messages, unknown = readings.spent(subject, window, now)
-      fits = fits and ceilings.fit(window, usd + held.usd, tokens + held.tokens, messages, need)
-      left = ceilings.left(window, usd + held.usd - own, left)
-      if unknown > 0 and window.usd ~= nil then
-        lower_bound = 1
-      end
-    end
-  end
-  return fits, left, lower_bound
+local UNLIMITED = math.huge
+local kinds, room_in = windows.kinds, ceilings.room
+
+local function with_output(usd, tokens, output, cap)
+  return usd + math.ceil(cap * output.price / 1000000), tokens + cap * output.choices
 end
 
--- Even a refused request opens a period that has debt to pay.
-local function open_indebted(subject, now)
-  for _, window in ipairs(subject.windows) do
-    if window.carry and require("lib.debt").is_involved(select(5, period.spent(subject, window, now))) then
-      period.enter(subject, window, now, 0)
-    end
+-- What the turn is to hold in this subject, with an output cap of `cap`: usd and tokens.
+function admission.amounts(call, subject, cap)
+  local share = subjects.share(call, subject)
+  local usd, tokens, committed = share.usd, share.tokens, share.committed
+  if cap then
+    usd, tokens = with_output(usd, tokens or 0, call.request.output, cap)
+  end
+  if committed then
+    return usd + committed.usd, (tokens or 0) + committed.tokens
+  end
+  return usd, tokens
+end
+
+-- The least room in the subject's windows, and whether any of their dollars are a lower bound.
+local function least_room(subject, now)
+  local least_usd, least_tokens, least_messages, is_lower_bound = UNLIMITED, UNLIMITED, UNLIMITED, false
+  local list = subject.windows
+  for i = 1, #list do
+    local window = list[i]
+    local usd, tokens, messages, unknown = kinds[window.kind].spent(subject, window, now)
+    usd, tokens, messages = room_in(subject, window, usd, tokens, messages)
+    least_usd = usd < least_usd and usd or least_usd
+    least_tokens = tokens < least_tokens and tokens or least_tokens
+    least_messages = messages < least_messages and messages or least_messages
+    is_lower_bound = is_lower_bound or unknown > 0 and window.usd ~= nil
+  end
+  return least_usd, least_tokens, least_messages, is_lower_bound
+end
+
+-- The largest cap that `usd` and `tokens` pay for.
+local function affordable(output, cap, usd, tokens)
+  if with_output(0, 0, output, cap) > usd and output.price > 0 then
+    cap = math.floor(usd * 1000000 / output.price)
+  end
+  return math.min(cap, math.floor(tokens / output.choices))
+end
+
+-- Sets `subject.need`: the room that each unit must have beside other turns' holds, or false if it needs
+-- none. `least_usd` must be left however little is asked for. Returns whether it fits, the cap, the dollars
+-- left, and whether those are a lower bound.
+local function weigh(call, subject, least_usd, takes_message, cap)
+  local output, held, own = call.request.output, subject.holds, subject.own
+  local committed = subjects.share(call, subject).committed
+  local usd, tokens = admission.amounts(call, subject, output and output.least)
+  usd = math.max(usd, least_usd + (committed and committed.usd or 0))
+  tokens = math.max(tokens or 0, 1 + (committed and committed.tokens or 0))
+
+  local is_live = own and not own.lapsed
+  local own_usd, own_tokens = is_live and own.usd or 0, is_live and own.tokens or 0
+  local covered_usd, covered_tokens = taking.covered(own)
+  local billed_usd, billed_tokens = covered_usd - own_usd, covered_tokens - own_tokens
+  local need = {
+    usd = usd > covered_usd and usd - billed_usd, tokens = tokens > covered_tokens and tokens - billed_tokens,
+    messages = takes_message and 1, held_usd = held.usd - own_usd, held_tokens = held.tokens - own_tokens,
+  }
+  subject.need = need
+
+  local room_usd, room_tokens, room_messages, is_lower_bound = least_room(subject, call.now)
+  room_usd, room_tokens = room_usd - need.held_usd, room_tokens - need.held_tokens
+  local fits = not (need.usd and need.usd > room_usd or need.tokens and need.tokens > room_tokens
+    or takes_message and room_messages < 1)
+  if fits and output then
+    usd, tokens = admission.amounts(call, subject, 0)
+    cap = affordable(output, cap, math.max(room_usd + billed_usd, covered_usd) - usd,
+      math.max(room_tokens + billed_tokens, covered_tokens) - tokens)
+  end
+  return fits, cap, room_usd, is_lower_bound
+end
+
+-- `takes_message(call, subject)` says where the request takes a message. With `starts`, the turn is not
+-- running yet, so the turn rules apply. Returns { fits, busy, cap, left, lower_bound }.
+function admission.decide(call, takes_message, starts)
+  local plan, list, output = call.plan, call.subjects, call.request.output
+  local busy = starts and plan.max_concurrent and list[1].holds.running >= plan.max_concurrent
+  local fits, cap, left, lower_bound = not (busy or call.blocked), output and output.most, UNLIMITED, 0
+  for i = 1, #list do
+    local subject = list[i]
+    local has_room, room, is_lower_bound
+    has_room, cap, room, is_lower_bound = weigh(
+      call, subject, starts and plan.min_remaining or 1, takes_message(call, subject), cap)
+    fits, left = fits and has_room, room < left and room or left
+    lower_bound = is_lower_bound and 1 or lower_bound
+  end
+  if call.request.unchecked then
+    fits, cap = true, output and output.most
+  end
+  left = left < UNLIMITED and (left > 0 and left or 0)
+  return { fits = fits, busy = busy, cap = cap, left = left, lower_bound = lower_bound }
+end
+
+-- Lapsed holds count until they are swept, and they must not decide anything. Returns the answer that
+-- asks the client to have them swept first, if they might have.
+function admission.unswept(call, verdict)
+  local output = call.request.output
+  if call.unswept and not call.blocked and (not verdict.fits or output and verdict.cap < output.most) then
+    return { "unswept", call.unswept }
   end
 end
 
-local function take(plan, subject, request, now)
-  -- Where no ceiling limits messages, this one is counted with the turn's spend, which saves a write.
-  local message = subject.limits_messages and not request.no_message and 1 or nil
-  for _, window in ipairs(subject.windows) do
-    if window.kind ~= "rolling" then
-      period.enter(subject, window, now, message or 0)
-    end
-  end
-  if message and subject.width then
-    rolling.add(subject, subject.width, { usd = 0, tokens = 0, messages = 1, unknown = 0 }, now, now)
-    message = subject.log.head.messages
-  elseif subject.width then
-    rolling.widen(subject, subject.width)
-  end
-  holds.take(plan, subject, request, period.terms(subject), message, now)
-end
-
-function admission.admit(keys, plan, request, now)
-  if not books.open(keys, plan, request, now) then
-    return { "stale", now }
-  end
-  if receipts.status(keys[1], request, now) then
-    return { "expired", now } -- aborted, settled, or too old to tell
-  end
-  books.sweep(plan, request.id, now)
-
-  local subjects, need, owner = plan.subjects, ceilings.need(plan, request), request.id .. "+"
-  local repeated = subjects[1].holds.own
-  local busy = plan.home and plan.max_concurrent and subjects[1].holds.running >= plan.max_concurrent
-  local fits, left, lower_bound = check(subjects, need, now)
-  if (not fits or busy or request.refused or plan.blocked == 1) and not (repeated or request.unchecked) then
-    for _, subject in ipairs(subjects) do
-      open_indebted(subject, now)
-    end
-    local rows = readings.rows(subjects, need, true, now)
-    return { "refused", now, books.close(plan, now, owner), rows, plan.blocked }
-  end
-
-  for _, subject in ipairs(repeated and {} or subjects) do
-    take(plan, subject, request, now)
-  end
-  local events = books.close(plan, now, owner, true)
-  return { "admitted", now, events, repeated and repeated.began or now, left, lower_bound }
+function admission.refusal(call, verdict, owner)
+  local readings = require("lib.readings").of(call, true)
+  return { "refused", subjects.close(call, owner), readings, verdict.busy and 1 or 0 }
 end
 
 return admission

@@ -14,6 +14,7 @@ function backdating.adjust(self, time, amounts)
   end
   for _, member in ipairs(call("ZRANGEBYSCORE", self.key, text(time), "+inf")) do
     local slot = log.parse(member)
+    server.work = server.work + 0.1
     self.head = log.plus(slot, slot.at, amounts)
     call("ZADD", self.key, text(slot.at), self.head.member)
     call("ZREM", self.key, member)

@@ -1,28 +1,25 @@
--- Whether a request fits under a window's ceilings.
+-- How much room a window's ceilings leave.
 local ceilings = {}
 
--- What must be left of each unit. Without a request, what any new turn would need.
-function ceilings.need(plan, request)
-  local usd, tokens = plan.min_remaining or 1, request and request.tokens or 0
-  return {
-    usd = request and request.usd > usd and request.usd or usd,
-    tokens = tokens > 0 and tokens or 1,
-    messages = not (request and request.no_message) and 1,
-  }
+local UNLIMITED = math.huge
+
+-- The credits that stand in for this window once it is full.
+function ceilings.credit(subject, window)
+  local account = window.credits and subject.credits
+  return account and math.max(0, account.live - account.overdraft) or 0
 end
 
-function ceilings.fit(window, usd, tokens, messages, need)
-  return window.shadow or not (
-    window.usd and usd > window.usd - need.usd
-    or window.tokens and tokens > window.tokens - need.tokens
-    or window.messages and need.messages and messages > window.messages - need.messages
-  )
-end
-
--- The lesser of `left` and the dollars that this window has left, where either is known.
-function ceilings.left(window, usd, left)
-  local room = window.usd and not window.shadow and window.usd - usd
-  return room and (room < 0 and 0 or left and left < room and left or room) or left
+-- The dollars, tokens and messages that are left after this spend, before holds.
+function ceilings.room(subject, window, usd, tokens, messages)
+  if window.shadow then
+    return UNLIMITED, UNLIMITED, UNLIMITED
+  end
+  usd = window.usd and window.usd - usd or UNLIMITED
+  if window.credits then
+    usd = math.max(0, usd) + ceilings.credit(subject, window)
+  end
+  return usd, window.tokens and window.tokens - tokens or UNLIMITED,
+    window.messages and window.messages - messages or UNLIMITED
 end
 
 return ceilings

@@ -1,37 +1,51 @@
--- A subject's open turns.
+-- A subject's open turns. Changes stay in memory until `save`.
 --
 -- The `holds` hash has one JSON record per turn, under "turn:<id>", and their sums: usd, tokens,
--- running (concurrency slots) and records. The `leases` sorted set says when each is next due.
--- Most subjects only ever have one turn open, and then the field `lease`, "<due> <id>", does instead.
+-- running (turns that count against max_concurrent) and records. The `leases` sorted set says when
+-- each is next due. Most subjects only ever have one turn open, and then the field `lease`,
+-- "<due> <id>", does instead.
 -- A lapsed record holds nothing, but stays a while so that a late settle knows what was billed.
 local server = require("lib.server")
 
 local holds = {}
 
-local BATCH = "20" -- lapsed holds that one script books for one subject
-local SHORTEST_LIFE = 90 * 86400000 -- of a key that has records
-holds.SHORTEST_LIFE = SHORTEST_LIFE
-local call, read, text = redis.call, server.read, server.text
+holds.BATCH = 20 -- lapsed holds that one script books for one subject
+holds.SHORTEST_LIFE = 90 * 86400000 -- of a key that has records
+holds.LATE_SETTLE = 7 * 86400000 -- how long a lapsed hold is remembered
 
--- Returns the holds, with the record of turn `id` in `own`, and any lapsed leases: { id, time, ... }.
+local BATCH, LEASE = server.text(holds.BATCH), "(%d+) (.*)"
+local call, read, text, match = redis.call, server.read, server.text, string.match
+
+-- Returns the holds, and the record of turn `id`. `due` has any lapsed leases: { id, time, ... }.
 function holds.load(key, leases_key, id, now)
   local fields = read("HMGET", key, "records", "usd", "tokens", "running", "lease", "turn:" .. id)
-  if not fields[1] then
-    return { key = key, leases_key = leases_key, records = 0, usd = 0, tokens = 0, running = 0 }
-  end
   local self = {
-    key = key, leases_key = leases_key, own = fields[6] and cjson.decode(fields[6]), lease = fields[5],
-    records = fields[1] + 0, usd = fields[2] + 0, tokens = fields[3] + 0, running = fields[4] + 0,
+    key = key, leases_key = leases_key, records = 0, usd = 0, tokens = 0, running = 0,
+    exists = fields[1], lease = fields[5], due = nil, changes = nil, span = 0,
   }
-  if self.lease and self.own then
+  if not self.exists then
     return self
   end
-  local due = read("ZRANGEBYSCORE", leases_key, "-inf", text(now), "WITHSCORES", "LIMIT", "0", BATCH)
-  if self.lease then
-    local ends, holder = string.match(self.lease, "(%d+) (.*)")
-    due = ends + 0 <= now and { holder, ends } or due
+  self.records, self.usd = fields[1] + 0, fields[2] + 0
+  self.tokens, self.running = fields[3] + 0, fields[4] + 0
+  if not (self.lease and fields[6]) then
+    local due = read("ZRANGEBYSCORE", leases_key, "-inf", text(now), "WITHSCORES", "LIMIT", "0", BATCH)
+    self.due = due[1] and due
   end
-  return self, due[1] and due
+  if self.lease then
+    local ends, holder = match(self.lease, LEASE)
+    self.due = ends + 0 <= now and { holder, ends } or self.due
+  end
+  return self, fields[6] and cjson.decode(fields[6])
+end
+
+function holds.find(self, id)
+  local change = self.changes and self.changes[id]
+  if change then
+    return change.hold
+  end
+  local record = self.exists and call("HGET", self.key, "turn:" .. id)
+  return record and cjson.decode(record)
 end
 
 local function count(self, hold, sign)
@@ -42,71 +56,89 @@ local function count(self, hold, sign)
   end
 end
 
-local function save(self, ...)
-  call("HSET", self.key, "records", text(self.records), "usd", text(self.usd), "tokens", text(self.tokens),
-    "running", text(self.running), ...)
-end
-
--- Stops counting a record that is about to be changed and `put` again.
-function holds.release(self, hold)
-  count(self, hold, -1)
-  self.is_old = true
-end
-
--- Stores a record, due at `due`. The keys stay for `span` ms, or for good if that is nil.
-function holds.put(self, id, hold, due, span)
-  local is_new = self.records == 0 and not self.is_old
-  count(self, hold, 1)
-  if is_new or (self.lease and self.records == 1) then
-    self.lease = string.format("%d %s", due, id)
-    save(self, "turn:" .. id, cjson.encode(hold), "lease", self.lease)
-    server.keep(self.key, span, true)
-    return
-  end
-  save(self, "turn:" .. id, cjson.encode(hold))
-  call("ZADD", self.leases_key, text(due), id)
-  server.keep(self.key, span)
-  if self.lease then
-    call("ZADD", self.leases_key, string.match(self.lease, "(%d+) (.*)"))
-    call("HDEL", self.key, "lease")
-    local life = call("PTTL", self.key)
-    server.keep(self.leases_key, life >= 0 and life, true)
-    self.lease = nil
-  else
-    server.keep(self.leases_key, span)
-  end
-end
-
--- Stores a live hold. It must last as long as anything could show its spend.
-function holds.lease(plan, subject, id, hold, now)
-  local lasting = hold.spend and (subject.lasting or not plan.journal_for)
-  local span = plan.lease + math.max(subject.span, plan.journal_for or 0, SHORTEST_LIFE)
-  holds.put(subject.holds, id, hold, now + plan.lease, not lasting and span or nil)
-end
-
--- `message` is set if the admission took one: to its running number, where there is a log.
-function holds.take(plan, subject, request, periods, message, now)
-  holds.lease(plan, subject, request.id, {
-    began = now, periods = periods, width = subject.width, message = message, chat = request.chat,
-    usd = request.usd, tokens = request.tokens, spend = request.spend, slot = not request.unchecked or nil,
-  }, now)
-end
-
+-- Deletes a record, or stops counting one that is about to be changed and `put` again.
 -- `hold` is nil for a lease whose record has gone.
 function holds.delete(self, id, hold)
   if hold then
     count(self, hold, -1)
   end
-  if self.records > 0 then
-    call("HDEL", self.key, "turn:" .. id)
-    call("ZREM", self.leases_key, id)
-    save(self)
-  elseif self.lease then -- the leases key was neither used nor checked
-    call("DEL", self.key)
-    self.is_old, self.lease = nil, nil
+  self.changes = self.changes or {}
+  self.changes[id] = {}
+end
+
+-- Stores a record, due at `due`. The keys stay for `span` ms, or for good if that is nil.
+function holds.put(self, id, hold, due, span)
+  count(self, hold, 1)
+  self.changes = self.changes or {}
+  self.changes[id] = { hold = hold, due = due }
+  self.span = span and self.span and (span > self.span and span or self.span)
+end
+
+-- Stores a live hold. It must last as long as anything could show its spend.
+function holds.lease(subject, plan, id, hold, now, lease)
+  local spec = subject.spec
+  local lasting = hold.spend and (spec.lasting or not plan.journal_for)
+  local span = lease + math.max(spec.span, plan.journal_for or 0, holds.SHORTEST_LIFE)
+  holds.put(subject.holds, id, hold, now + lease, not lasting and span or nil)
+end
+
+local function save_sums(self, ...)
+  call("HSET", self.key, "records", text(self.records), "usd", text(self.usd), "tokens", text(self.tokens),
+    "running", text(self.running), ...)
+end
+
+local function save_several(self)
+  local key, leases_key, changes = self.key, self.leases_key, self.changes
+  local records, leases, dropped_records, dropped_leases = {}, {}, {}, {}
+  for id, change in pairs(changes) do
+    local size = #records
+    if change.hold then
+      records[size + 1], records[size + 2] = "turn:" .. id, cjson.encode(change.hold)
+      leases[size + 1], leases[size + 2] = text(change.due), id
+    else
+      dropped_records[#dropped_records + 1], dropped_leases[#dropped_leases + 1] = "turn:" .. id, id
+    end
+  end
+  if self.lease then
+    local due, holder = match(self.lease, LEASE)
+    dropped_records[#dropped_records + 1] = "lease"
+    if not changes[holder] then
+      leases[#leases + 1], leases[#leases + 2] = due, holder
+    end
+  end
+  save_sums(self, unpack(records))
+  if dropped_records[1] then
+    call("HDEL", key, unpack(dropped_records))
+  end
+  if dropped_leases[1] then
+    call("ZREM", leases_key, unpack(dropped_leases))
+  end
+  if leases[1] then
+    call("ZADD", leases_key, unpack(leases))
+    server.keep(key, self.span, not self.exists)
+    if self.lease or not self.exists then -- the leases key is new
+      local life = call("PTTL", key)
+      server.keep(leases_key, life >= 0 and life, true)
+    else
+      server.keep(leases_key, self.span)
+    end
+  end
+end
+
+function holds.save(self)
+  local changes = self.changes
+  local is_lone = self.lease or not self.exists
+  if not changes then
+    return
+  elseif self.records <= 0 then
+    return is_lone and call("DEL", self.key) or call("DEL", self.key, self.leases_key)
+  end
+  local id, change = next(changes)
+  if is_lone and self.records == 1 and change.hold and not next(changes, id) then
+    save_sums(self, "turn:" .. id, cjson.encode(change.hold), "lease", string.format("%d %s", change.due, id))
+    server.keep(self.key, self.span, true)
   else
-    call("DEL", self.key, self.leases_key)
-    self.is_old = nil
+    save_several(self)
   end
 end
 

@@ -13,16 +13,6 @@ local function oldest(key)
   return entry and string.match(entry, '"at":(%d+)') + 0
 end
 
--- Returns usd, tokens, and 1 if any cost is unknown.
-function journal.sum(entries)
-  local usd, tokens, unknown = 0, 0, 0
-  for i = 1, #entries do
-    local entry = entries[i]
-    usd, tokens, unknown = usd + entry.usd, tokens + entry.tokens, entry.cost_unknown and 1 or unknown
-  end
-  return usd, tokens, unknown
-end
-
 function journal.load(key, plan)
   return { key = key, span = plan.journal_for, most = plan.journal_max, oldest = oldest(key) }
 end
@@ -31,12 +21,15 @@ function journal.add(self, entries, id, chat, at, now)
   local key, size = self.key, nil
   for i = 1, #entries do
     local entry = entries[i]
-    entry.at, entry.id, entry.chat = at, id, chat
+    local usage = entry.usage -- only the feed has the tokens in detail
+    entry.at, entry.id, entry.chat, entry.usage = at, id, chat, nil
     size = call("LPUSH", key, cjson.encode(entry))
+    entry.usage = usage
   end
   if not size then
     return
   end
+  server.work = server.work + (#entries - 1) / 10
   server.keep(key, self.span, size == #entries)
   if self.most and size > self.most then
     call("LTRIM", key, "0", server.text(math.max(self.most, size - MOST_CUT) - 1))
@@ -47,6 +40,7 @@ function journal.add(self, entries, id, chat, at, now)
       break
     end
     call("RPOP", key)
+    server.work = server.work + 0.05
     self.oldest = oldest(key)
   end
 end

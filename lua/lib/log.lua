@@ -1,5 +1,6 @@
 -- The rolling log: a sorted set of slots "time:usd:tokens:messages:unknown", scored by time.
 -- A slot holds the running totals up to its time, so any span is the difference of two slots.
+-- Once credits have paid for spend in a rolling window, slots end in ":credit", the part of usd they paid.
 local server = require("lib.server")
 
 local log = {}
@@ -8,16 +9,16 @@ local EXACT_SLOTS = 25000
 local TRIM = 500 -- slots deleted by one trimming step
 local call, format, match, text = redis.call, string.format, string.match, server.text
 
-local ORIGIN = { at = -1 / 0, usd = 0, tokens = 0, messages = 0, unknown = 0 } -- it has no member
+local ORIGIN = { at = -1 / 0, usd = 0, tokens = 0, messages = 0, unknown = 0, credit = 0 } -- no member
 
 local function parse(member)
   if not member then
     return ORIGIN
   end
-  local at, usd, tokens, messages, unknown = match(member, "^([^:]*):(%d*):(%d*):(%d*):(.*)")
+  local at, usd, tokens, messages, unknown, credit = match(member, "^([^:]*):(%d*):(%d*):(%d*):(%d*):?(.*)")
   return {
     at = at + 0, usd = usd + 0, tokens = tokens + 0, messages = messages + 0, unknown = unknown + 0,
-    member = member,
+    credit = credit == "" and 0 or credit + 0, member = member,
   }
 end
 log.parse = parse
@@ -25,9 +26,11 @@ log.parse = parse
 function log.plus(slot, at, amounts)
   local usd, tokens = slot.usd + amounts.usd, slot.tokens + amounts.tokens
   local messages, unknown = slot.messages + amounts.messages, slot.unknown + amounts.unknown
+  local credit = slot.credit + (amounts.credit or 0)
+  local layout = credit > 0 and "%d:%d:%d:%d:%d:%d" or "%d:%d:%d:%d:%d"
   return {
-    at = at, usd = usd, tokens = tokens, messages = messages, unknown = unknown,
-    member = format("%d:%d:%d:%d:%d", at, usd, tokens, messages, unknown),
+    at = at, usd = usd, tokens = tokens, messages = messages, unknown = unknown, credit = credit,
+    member = format(layout, at, usd, tokens, messages, unknown, credit),
   }
 end
 
@@ -69,6 +72,7 @@ end
 function log.trim(self, time)
   local old = call("ZCOUNT", self.key, "-inf", text(time))
   if old > 1 then
+    server.work = server.work + math.min(old, TRIM) / 100
     call("ZREMRANGEBYRANK", self.key, "0", text(math.min(old - 1, TRIM) - 1))
     call("ZADD", self.key, "-inf", call("ZRANGE", self.key, "0", "0")[1])
   end

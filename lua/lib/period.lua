@@ -1,4 +1,4 @@
--- Windows that count one period at a time: first-use, calendar and total.
+-- What the kinds of window that count one period at a time have in common.
 --
 -- A window's group in the hash is the last period that was written to:
 --   starts, ends                    absent for a total, and for a first-use window that is closed
@@ -6,123 +6,164 @@
 --   usd, tokens, messages, unknown  its own spend
 --   uses                            requests that hold a first-use window open until it has spend
 --   resets, reset_at                manual resets so far, and the time of the last
--- A calendar window comes with its current `starts` and `ends`; `width` is then its mean length.
 local counters = require("lib.counters")
 
 local period = {}
 
 local MOST = 2 ^ 53 - 1
 local NOTHING = {}
-
--- The stored period, and whether it lasts past `moment`.
-local function stored(subject, window, moment)
-  local state = subject.hash.groups[window.name] or NOTHING
-  return state, (state.ends and moment < state.ends) or window.kind == "total"
-end
-period.stored = stored
+local edit = counters.edit
 
 local function add(state, unit, amount)
   if amount ~= 0 then
-    state[unit] = math.max(0, math.min((state[unit] or 0) + amount, MOST))
+    amount = (state[unit] or 0) + amount
+    state[unit] = amount < 0 and 0 or amount > MOST and MOST or amount
   end
 end
 
--- The period after `old`. A first-use window stays closed unless it `opens`.
-local function following(subject, window, old, opens)
-  local new = { resets = old.resets, reset_at = old.reset_at }
-  local idle = 0
-  if window.kind == "calendar" then
-    new.starts, new.ends = window.starts, window.ends
-    idle = old.ends and math.floor((new.starts - old.ends) / window.width + 0.5) or 0
-  else
-    new.starts, new.ends, new.since = opens, opens and opens + window.width, old.ends or old.since
-    if opens and not (new.since or old.reset_at) then -- the counters of an earlier window may have expired
-      new.since = opens - window.width + 1
+-- Completes a kind (see lib/windows.lua) that has:
+--   covers(state, window, moment, now)     whether the stored period lasts past `moment`
+--   start(new, old, window, opens, now)    dates the period after `old`, and returns how many idle ones
+--                                          came between, or nil if it cannot be dated
+--   earliest?                              the counter before which a turn is too late for the period
+--   opens_by_use?                          whether a period starts only when a request opens it
+--   catch_up?(subject, window, state, now) see windows.check_clock
+--   redate?(subject, window, state, now)   a request arrives, which may move the period's end
+function period.kind(kind)
+  local covers, earliest = kind.covers, kind.earliest
+
+  local function following(subject, window, old, opens, now)
+    local new = { resets = old.resets, reset_at = old.reset_at }
+    local idle = kind.start(new, old, window, opens, now)
+    if not old.ends then
+      new.past, new.limit_usd, new.limit_tokens = old.past, old.limit_usd, old.limit_tokens
+      new.carried_usd, new.carried_tokens = old.carried_usd, old.carried_tokens
+    elseif idle and (window.carry or old.limit_usd or old.limit_tokens) then
+      require("lib.debt").hand_on(old, new, idle, subject.turns_are_open)
+    end
+    return new, idle
+  end
+
+  -- The stored period if it covers `moment`, or else the next, which is then stored.
+  local function open(subject, window, moment, now)
+    local state = subject.hash.groups[window.name] or NOTHING
+    if covers(state, window, moment, now) then
+      return state
+    end
+    local new, is_dated = following(subject, window, state, moment, now)
+    return is_dated and counters.replace(subject.hash, window.name, new)
+  end
+
+  -- A period that is ahead of the clock is the one that admission reads, so no turn is too late for it.
+  local function is_late(state, moment, now)
+    local first = state[earliest]
+    return first and moment < first and first <= now
+  end
+
+  -- With `as_stored`, reads the stored period even if it has ended.
+  function kind.spent(subject, window, now, as_stored)
+    local state = subject.hash.groups[window.name] or NOTHING
+    if not (as_stored or covers(state, window, now, now)) then
+      state = following(subject, window, state, nil, now)
+    end
+    local usd, tokens = state.usd or 0, state.tokens or 0
+    if window.carry then
+      usd, tokens = usd + (state.carried_usd or 0), tokens + (state.carried_tokens or 0)
+    end
+    return usd, tokens, state.messages or 0, state.unknown or 0, state
+  end
+
+  kind.bounds = kind.bounds or function(_, state)
+    return state.starts or false, state.ends or false
+  end
+
+  function kind.terms(subject, window, now)
+    local state = subject.hash.groups[window.name] or NOTHING
+    local terms, first = { resets = state.resets }, state[earliest]
+    if first and first > now then
+      terms.began = first
+    end
+    if window.carry and not window.shadow then -- as text, because cjson keeps 14 digits
+      terms.usd = window.usd and string.format("%d", window.usd) or nil
+      terms.tokens = window.tokens and string.format("%d", window.tokens) or nil
+    end
+    return terms
+  end
+
+  -- The period opens, and learns the ceilings now in force.
+  function kind.enter(subject, window, now, messages)
+    local state = open(subject, window, now, now)
+    if kind.redate then
+      kind.redate(subject, window, state, now)
+    end
+    local uses = kind.opens_by_use and (state.usd or 0) + (state.tokens or 0) == 0 and 1 or 0
+    local limit_usd = window.carry and window.usd or state.limit_usd
+    local limit_tokens = window.carry and window.tokens or state.limit_tokens
+    if messages + uses > 0 or limit_usd ~= state.limit_usd or limit_tokens ~= state.limit_tokens then
+      state = edit(subject.hash, window.name)
+      state.limit_usd, state.limit_tokens = limit_usd, limit_tokens
+      add(state, "messages", messages)
+      add(state, "uses", uses)
+    end
+    return kind.terms(subject, window, now)
+  end
+
+  -- Books spend to the period in which its turn began, or to the first one after a reset since then.
+  function kind.book(subject, window, terms, amounts, began, at, now)
+    local state = subject.hash.groups[window.name] or NOTHING
+    began = terms.began or began
+    local crossed_reset = state.reset_at and state.reset_at >= began
+    local moment = crossed_reset and state.reset_at or began
+    moment = moment < now and moment or now
+    local reopens = crossed_reset and not state.ends
+    if not is_late(state, moment, now) then
+      state = open(subject, window, reopens and math.max(at, moment) or moment, now)
+    end
+    if not state then
+      return -- another replica's window, whose counters have expired
+    end
+    state = edit(subject.hash, window.name)
+    if is_late(state, moment, now) then
+      return require("lib.debt").accrue_late(state, terms, amounts, moment)
+    elseif reopens and kind.opens_by_use then
+      add(state, "uses", 1)
+    end
+    if terms.usd or terms.tokens then
+      require("lib.debt").accrue(state, terms, amounts)
+    end
+    add(state, "usd", amounts.usd)
+    add(state, "tokens", amounts.tokens)
+    add(state, "messages", amounts.messages)
+    add(state, "unknown", amounts.unknown)
+  end
+
+  -- Whether the period around `now` is open, and has `at` in it.
+  local function includes(subject, window, at, now)
+    local state = select(5, kind.spent(subject, window, now))
+    return (state.starts or not kind.opens_by_use) and at >= (state.starts or at), state
+  end
+
+  function kind.backfill(subject, window, amounts, at, now)
+    local is_included, state = includes(subject, window, at, now)
+    if is_included and at >= (state.reset_at or at) then
+      kind.book(subject, window, kind.terms(subject, window, now), amounts, now, now, now)
     end
   end
-  if not old.ends then
-    new.past, new.limit_usd, new.limit_tokens = old.past, old.limit_usd, old.limit_tokens
-    new.carried_usd, new.carried_tokens = old.carried_usd, old.carried_tokens
-  elseif window.carry or old.limit_usd or old.limit_tokens then
-    require("lib.debt").hand_on(old, new, idle, subject.turns_are_open)
-  end
-  return new
-end
 
-local function open(subject, window, moment)
-  local state, covers = stored(subject, window, moment)
-  if covers then
-    return counters.edit(subject.hash, window.name)
-  end
-  return counters.replace(subject.hash, window.name, following(subject, window, state, moment))
-end
-
--- Returns usd, tokens, messages, charges of unknown cost, and the period. It is the one around
--- `now`, or without that the stored one. Debt counts only where the window carries it.
-function period.spent(subject, window, now)
-  local state, covers = stored(subject, window, now or 0)
-  if now and not covers then
-    state = following(subject, window, state)
-  end
-  local usd, tokens = state.usd or 0, state.tokens or 0
-  if window.carry then
-    usd, tokens = usd + (state.carried_usd or 0), tokens + (state.carried_tokens or 0)
-  end
-  return usd, tokens, state.messages or 0, state.unknown or 0, state
-end
-
--- A request arrives: its period opens, and learns the ceilings now in force.
-function period.enter(subject, window, now, messages)
-  local state = open(subject, window, now)
-  if window.carry then
-    state.limit_usd, state.limit_tokens = window.usd or state.limit_usd, window.tokens or state.limit_tokens
-  end
-  add(state, "messages", messages)
-  add(state, "uses", window.kind == "first_use" and 1 or 0)
-end
-
--- What a turn must remember of each period in order to be booked later, by any replica.
-function period.terms(subject)
-  local periods = {}
-  for _, window in ipairs(subject.windows) do
-    if window.kind ~= "rolling" then
-      local terms = { resets = stored(subject, window, 0).resets }
-      if window.carry and not window.shadow then -- as text, because cjson keeps 14 digits
-        terms.usd = window.usd and string.format("%d", window.usd) or nil
-        terms.tokens = window.tokens and string.format("%d", window.tokens) or nil
+  -- A reset from the past (`at` is before `now`) counts only for the period that it was in.
+  function kind.reset(subject, window, at, now)
+    local is_included, state = includes(subject, window, at, now)
+    if at >= now or is_included then
+      local new = { resets = (state.resets or 0) + 1, reset_at = at }
+      if not kind.opens_by_use then
+        new.starts, new.ends = kind.bounds(window, state, now)
+        new.starts, new.ends = new.starts or nil, new.ends or nil
       end
-      periods[window.name] = terms
+      counters.replace(subject.hash, window.name, new)
     end
   end
-  return periods
-end
 
--- Books spend to the period in which its turn began, or to the first one after a reset since then.
-function period.book(subject, window, terms, amounts, began, at)
-  local state = stored(subject, window, began)
-  local crossed_reset = state.reset_at and state.reset_at >= began
-  local moment = crossed_reset and state.reset_at or began
-  if window.kind == "calendar" and not (window.starts or (state.ends and moment < state.ends)) then
-    return -- another replica's window, whose counters have expired
-  end
-  if state.since and moment < state.since then
-    require("lib.debt").accrue_late(counters.edit(subject.hash, window.name), terms, amounts, moment)
-    return
-  end
-  local reopens = crossed_reset and not state.ends
-  state = open(subject, window, reopens and math.max(at, moment) or moment)
-  if window.kind == "calendar" and moment < state.starts then
-    require("lib.debt").accrue_late(state, terms, amounts, moment)
-    return
-  end
-  add(state, "uses", reopens and window.kind == "first_use" and 1 or 0)
-  if terms.usd or terms.tokens then
-    require("lib.debt").accrue(state, terms, amounts)
-  end
-  add(state, "usd", amounts.usd)
-  add(state, "tokens", amounts.tokens)
-  add(state, "messages", amounts.messages)
-  add(state, "unknown", amounts.unknown)
+  return kind
 end
 
 return period

@@ -24,7 +24,7 @@ end
 -- If any of the rest must outlive the hash's expiry, returns for how many ms: -1 is for good.
 function retention.tidy(subject, now)
   local open = subject.holds.records > 0
-  local lasting, awaited = false, open and subject.lasting -- an open turn may yet add debt, however late
+  local lasting, awaited = false, open and subject.spec.lasting -- an open turn may yet add debt, however late
   for name, group in pairs(subject.hash.groups) do
     if is_lasting(group) then
       lasting = true

@@ -9,33 +9,48 @@ server.SLACK = SLACK
 server.RENEWAL = SLACK / 2 -- so a TTL need not be renewed more often than this
 server.FORMAT = 1
 
+-- Upkeep that this script has done so far, in units of about one call. See lib/batch.lua.
+server.work = 0
+
 -- Redis formats a Lua number as a float, which is slow and keeps too few digits in places.
-local function text(number)
+function server.text(number)
   return number == 0 and "0" or number == 1 and "1" or format("%d", number)
 end
-server.text = text
 
-function server.now(request)
-  if request.now then
-    return request.now
-  end
+function server.now()
   local time = call("TIME")
   local micros = time[2] + 0
   return time[1] * 1000 + (micros - micros % 1000) / 1000
 end
 
--- Stops the script. Only call it before the first write: Redis does not roll back.
+-- Ends the call with this status. Only use it before the first write: Redis does not roll back.
+function server.stop(status, why)
+  error({ status = status, why = why })
+end
+
 function server.refuse(key, why)
-  error("<<" .. key .. " " .. why .. ">>", 0)
+  server.stop("invalid", "the key " .. key .. " " .. why)
 end
 
 -- The first read of a key, which proves that later writes to it cannot fail. Not for integer replies.
 function server.read(command, key, ...)
   local reply = pcall_redis(command, key, ...)
   if reply and reply.err then
-    server.refuse(key, "cannot be read as part of a ledger: " .. tostring(reply.err))
+    local why = tostring(reply.err)
+    if string.find(why, "WRONGTYPE", 1, true) then
+      server.refuse(key, "cannot be read as part of a ledger: " .. why)
+    end
+    server.stop("unavailable", why)
   end
   return reply
+end
+
+function server.check_format(key, found)
+  if found ~= server.FORMAT then
+    server.refuse(key, found
+      and "has format " .. found .. ", but this release reads format " .. server.FORMAT .. ": upgrade it"
+      or "has no format field, so it is not part of a ledger")
+  end
 end
 
 -- Keeps a key for `span` ms, or for good if that is nil. Unless it `is_new`, never shortens its life.

@@ -1,66 +1,78 @@
--- Books a turn or a charge, whatever state its subjects are in. See settle.lua.
-local books = require("lib.books")
-local ceilings = require("lib.ceilings")
+-- The steps that end a turn or book a charge, once: free the hold, book the spend, keep a receipt.
+local booking = require("lib.booking")
 local holds = require("lib.holds")
-local journal = require("lib.journal")
-local period = require("lib.period")
-local readings = require("lib.readings")
 local receipts = require("lib.receipts")
-local spend = require("lib.spend")
+local subjects = require("lib.subjects")
 
 local settling = {}
 
--- What would be remembered of a turn that held nothing here: a charge, or a turn during an outage.
-local function stand_in(subject, request, now)
-  for _, window in ipairs(subject.windows) do
-    if window.kind ~= "rolling" and request.spend[1] and not request.began then
-      period.enter(subject, window, now, 0)
-    end
+local USES = { journal = true }
+
+-- Books the request's spend to one subject, less what lapses have billed. Returns the `split` so far.
+function settling.book(call, subject, split, enters)
+  local request, share, hold = call.request, subjects.share(call, subject), subject.own
+  local spend = share.spend
+  if hold and hold.billed then
+    spend = require("lib.entries").beyond(spend, hold.billed)
   end
-  local began = math.min(request.began or now, now)
-  -- A turn this old did have a hold, now forgotten, so its admission took the message.
-  local message = request.message and subject.limits_messages
-    and now - began >= require("lib.lapses").LATE_SETTLE
-  return { began = began, periods = period.terms(subject), width = subject.width, message = message }
+  if not hold then
+    hold = require("lib.holds.taking").stand_in(call, subject, enters and spend[1])
+  elseif subject.credits then -- the ceilings are those of now, as an operator may have changed them
+    hold.credit = require("lib.credits.paying").terms(subject, hold)
+  end
+  hold.about = subject.spec.reports and request.about
+  local amounts, _, credit = booking.book(call, subject, hold, {
+    entries = spend, at = call.now, turn = request.label or request.id, event = request.id, split = split,
+    messages = share.message and not (hold.message or hold.message_forgotten) and 1 or 0,
+  })
+  if subject == call.payer and (credit > 0 or hold.billed) then
+    return { usd = amounts.usd, credit = credit }
+  end
+  return split
 end
 
-local function book(subject, request, now)
-  local hold, entries = subject.holds.own, request.spend
-  if hold then
-    holds.delete(subject.holds, request.id, hold)
-    if request.cancel then
-      require("lib.refunds").undo(subject, hold, request, now)
-    end
-    entries = hold.billed and require("lib.lapses").beyond(entries, hold.billed) or entries
-  end
-  hold = hold or stand_in(subject, request, now)
-  spend.book(subject, hold, entries, request.message and not hold.message and 1 or 0, now, now)
-  if subject.journal then
-    journal.add(subject.journal, entries, request.label or request.id, request.chat, now, now)
-  end
+-- A retry is told what the first try was: the `amount` of a charge that has the caller's id, and the split
+-- that the user's hash slot needs for its journal.
+local function note_of(call, split)
+  local amount = call.request.amount
+  local told = call.plan.tells_split and split.usd and string.format("%d %d", split.usd, split.credit)
+  return (amount or told) and (amount or "") .. "/" .. (told or "")
 end
 
-function settling.settle(keys, plan, request, now)
-  if not books.open(keys, plan, request, now, true) then
-    return { "stale", now }
-  end
+-- Runs `settle(call, subject, split)` for each subject unless this write is done, and answers.
+-- A write that `is_silent` fires no threshold.
+function settling.once(call, settle, is_silent)
+  local request, plan = call.request, call.plan
+  subjects.open(call, USES)
   -- A hold that is still here proves that its turn has not settled, however late this call is.
-  local status = receipts.status(keys[1], request, now)
-  if plan.subjects[1].holds.own then
+  local status, expires = receipts.status(call)
+  local own = call.subjects[1].own
+  if own then
     status = nil
   elseif status == "expired" then
-    return { "expired", now }
+    return { "expired" }
   end
-  books.sweep(plan, request.id, now)
+  subjects.sweep(call, request.id)
 
+  local split, note = request.split or { credit = 0 }, nil
   if not status then
-    for _, subject in ipairs(plan.subjects) do
-      book(subject, request, now)
+    local list = subjects.payer_first(call)
+    for i = 1, #list do
+      local subject = list[i]
+      if subject.own then
+        holds.delete(subject.holds, request.id, subject.own)
+      end
+      split = settle(call, subject, split) or split
     end
-    receipts.add(keys[1], request, now, plan.dedupe)
+    note = note_of(call, split)
+    receipts.add(call, note)
+  elseif plan.tells_split or request.amount then
+    note = receipts.note(call, expires)
   end
-  local rows = not request.quiet and readings.rows(plan.subjects, ceilings.need(plan), false, now)
-  return { "ok", now, books.close(plan, now, request.id, request.spend[1]), rows, plan.blocked }
+  local readings = not request.quiet and require("lib.readings").of(call)
+  local events = subjects.close(call, not is_silent and request.id)
+  local was_lost = not status and (not own or own.lapsed) and 1 or 0
+  return { "ok", events, readings, was_lost, note or false }
 end
 
 return settling

@@ -13,6 +13,7 @@ function thinning.step(log, size, rank)
   if not rank or rank + SWEEP + 2 > size then
     rank = 0
   end
+  server.work = server.work + 0.5
   local members = call("ZRANGE", log.key, text(rank), text(rank + SWEEP + 1))
   local newest, dropped = log.head.at, {}
   local kept, candidate = match(members[1], "^[^:]*") + 0, match(members[2], "^[^:]*") + 0

@@ -1,67 +1,82 @@
 -- Marks a threshold in its window's group, as "fired_<unit>_<share>" = "<until> <owner>".
 -- The owner is the call that crossed it, so that a retry of that call reports it again.
 local counters = require("lib.counters")
-local period = require("lib.period")
-local rolling = require("lib.rolling")
 local server = require("lib.server")
+local windows = require("lib.windows")
 
 local thresholds = {}
 
-local UNITS = { "usd", "tokens", "messages" }
+local NOBODY = "?" -- the feed has the event, but no callback has been given it
 
 local function parse(mark)
   local expires, owner = string.match(mark or "", "^(%S+) (.*)")
   return tonumber(expires), owner
 end
 
-local function spent_in(subject, window, now)
-  if window.kind == "rolling" then
-    return { rolling.spent(subject, window, now) }, now - window.width, false
+-- Returns whether `owner` is to deliver the event, and whether it is new. A mark lasts as long as its
+-- period, or for `span` where there are no periods.
+local function claim(subject, window, field, owner, span, now)
+  local expires, marked_by = parse((subject.hash.groups[window.name] or {})[field])
+  local is_new = not expires or span and now >= expires
+  if is_new then
+    expires = span and now + span or 0
+  elseif marked_by ~= NOBODY or owner == NOBODY then
+    return marked_by == owner, false
   end
-  -- The stored period, which a late turn may have just filled, even if it has ended.
-  local usd, tokens, messages, _, state = period.spent(subject, window)
-  return { usd, tokens, messages }, state.starts or false, state.ends or false
+  counters.edit(subject.hash, window.name)[field] = string.format("%d %s", expires, owner)
+  return true, is_new
 end
 
-local function claim(subject, window, field, owner, now)
-  local expires, marked_by = parse((subject.hash.groups[window.name] or {})[field])
-  if expires and (window.kind ~= "rolling" or now < expires) then
-    return marked_by == owner
+local function cross(call, subject, window, event, state, owner, events)
+  local plan, now = call.plan, call.now
+  event.starts, event.ends = windows.kinds[window.kind].bounds(window, state, now)
+  if event.ends and event.ends + server.RENEWAL <= now then -- so its marks may have expired
+    return
   end
-  expires = window.kind == "rolling" and now + window.width or 0
-  counters.edit(subject.hash, window.name)[field] = string.format("%d %s", expires, owner)
-  return true
+  for _, share in ipairs(plan.thresholds) do
+    if event.used / event.limit >= share + 0 then
+      local field, span = "fired_" .. event.unit .. "_" .. share, not state and window.width
+      local delivers, is_new = claim(subject, window, field, plan.announces and owner or NOBODY, span, now)
+      if delivers and plan.announces then
+        events[#events + 1] = {
+          window.name, event.unit, share, event.used, event.limit, event.starts, event.ends,
+        }
+      end
+      if is_new and call.feed then
+        require("lib.feed").add_threshold(call, window, event, share, owner)
+      end
+    end
+  end
 end
 
 -- The events that `owner` must deliver: { window, unit, threshold, used, limit, starts, ends }.
-function thresholds.cross(plan, owner, now)
-  local events, position = {}, 0
-  for _, subject in ipairs(plan.subjects) do
-    for _, window in ipairs(subject.windows) do
-      local spent, starts, ends = spent_in(subject, window, now)
-      local is_stale = ends and ends + server.RENEWAL <= now -- so its marks may have expired
-      for unit_index, unit in ipairs(UNITS) do
-        local limit, used = window[unit], spent[unit_index]
-        for index = 1, limit and limit > 0 and not is_stale and #plan.thresholds or 0 do
-          local share = plan.thresholds[index]
-          local field = "fired_" .. unit .. "_" .. share
-          if used / limit >= share + 0 and claim(subject, window, field, owner, now) then
-            events[#events + 1] = { position, unit_index, index - 1, used, limit, starts, ends }
-          end
-        end
-      end
-      position = position + 1
+function thresholds.cross(call, owner)
+  local events, lowest = {}, call.plan.thresholds[1] + 0
+  local function check(subject, window, unit, used, state)
+    local limit = window[unit]
+    if limit and limit > 0 and used / limit >= lowest then
+      cross(call, subject, window, { unit = unit, used = used, limit = limit }, state, owner, events)
     end
   end
-  return events
+  for _, subject in ipairs(call.subjects) do
+    for _, window in ipairs(subject.windows) do
+      -- The stored period, which a late turn may have just filled, even if it has ended.
+      local kind = windows.kinds[window.kind]
+      local usd, tokens, messages, _, state = kind.spent(subject, window, call.now, true)
+      check(subject, window, "usd", usd, state)
+      check(subject, window, "tokens", tokens, state)
+      check(subject, window, "messages", messages, state)
+    end
+  end
+  return events[1] and events
 end
 
--- Re-arms what an undone call had marked: nobody delivered those events.
-function thresholds.forget(subject, owner)
+-- Re-arms what an undone call had marked: no callback was given those events.
+function thresholds.forget(call, subject, owner)
   for name, group in pairs(subject.hash.groups) do
     for field, mark in pairs(group) do
       if field:sub(1, 6) == "fired_" and select(2, parse(mark)) == owner then
-        counters.edit(subject.hash, name)[field] = nil
+        counters.edit(subject.hash, name)[field] = call.feed and string.format("%d %s", parse(mark), NOBODY)
       end
     end
   end

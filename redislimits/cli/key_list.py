@@ -10,7 +10,7 @@ from redislimits.cli.output import Line, shell, span, styled
 from redislimits.cli.scanning import scan
 from redislimits.cli.session import Session
 from redislimits.ledger import keys
-from redislimits.ledger.ledger import text
+from redislimits.ledger.calls import text
 
 _MEANINGS = {
     "": "the windows' counters",

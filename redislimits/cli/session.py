@@ -16,7 +16,7 @@ from redis.retry import Retry
 from redislimits import AsyncLimiter, JournalEntry, Limiter, RedisLimitsError, Spending, UserSettings
 from redislimits.cli.output import Failure
 from redislimits.ledger import keys
-from redislimits.limiter.admin import Limits
+from redislimits.limiter.operator.settings import Limits
 from redislimits.policy.calendar import to_datetime
 from redislimits.policy.policy import Policy
 from redislimits.policy.who import Scopes
@@ -30,7 +30,7 @@ _SCAN_STEP = 2000
 
 
 def policy_of(limiter: AnyLimiter) -> Policy:
-    return limiter._desk.policy
+    return limiter._engine.policy
 
 
 class Session:
@@ -42,7 +42,7 @@ class Session:
     def __init__(self, limiter: AnyLimiter, url: str | None = None, options: tuple[str, ...] = ()) -> None:
         self.policy, self.options = policy_of(limiter), options
         self.namespace = self.policy.options.namespace
-        self._wire = wire = limiter._desk.ledger.wire
+        self._wire = wire = limiter._engine.ledger.wire
         self.in_memory = url.strip() == "memory://" if url else wire.embedded
         self._target: Any = url or wire.url or ("memory://" if wire.in_memory else wire.client)
         self._face = AsyncLimiter if isinstance(limiter, AsyncLimiter) else Limiter
@@ -97,7 +97,7 @@ class Session:
     def now(self) -> datetime:
         """The ledger's time, as of the last reading."""
         limiter = next(iter(self._limiters.values()), None) or self._limiter()
-        return to_datetime(limiter._desk.ledger.now())
+        return to_datetime(limiter._engine.ledger.now())
 
     def spending(self, user: str | None, chat: str | None, scopes: Scopes, only: Collection[str]) -> Spending:
         """Read the windows whose scope is in `only`."""
@@ -138,10 +138,10 @@ class Session:
     def _client(self) -> Any:
         """A redis-py client, for the commands that are not the ledger's scripts."""
         if self.in_memory and isinstance(self._target, str):
-            return (self._wire if self._wire.in_memory else self._limiter()._desk.ledger.wire).client
+            return (self._wire if self._wire.in_memory else self._limiter()._engine.ledger.wire).client
         if not isinstance(self._target, str):
             return self._wait(self._target) if hasattr(self._target, "nodes_manager") else self._target
-        wire = self._limiter()._desk.ledger.wire
+        wire = self._limiter()._engine.ledger.wire
         recipe: dict[str, Any] = {"socket_timeout": _TIMEOUT, "socket_connect_timeout": _TIMEOUT}
         recipe |= {"protocol": 2, "retry": Retry(NoBackoff(), 0)}
         client = self._exits.enter_context(redis.Redis.from_url(wire.url, **recipe))

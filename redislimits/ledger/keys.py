@@ -1,14 +1,19 @@
 """The name of every key, and of the counters in a subject's hash."""
 
+import hashlib
 import re
+from functools import cache
 from urllib.parse import quote, unquote
+
+from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 
 from redislimits.policy.durations import MILLISECOND, short_form
 from redislimits.policy.policy import Spec
 
-# What follows a subject's hash in a script's KEYS; see lua/lib/books.lua.
-SIBLINGS = HOLDS, LEASES, LOG, RETURNED = ":holds", ":leases", ":log", ":returned"
+# What follows the name of a subject's hash in those of its other keys.
+HOLDS, LEASES, LOG, RETURNED = ":holds", ":leases", ":log", ":returned"
 RECEIPTS, JOURNAL, SETTINGS = ":receipts", ":journal", ":settings"
+CREDITS, GRANTS, GRANT_IDS = ":credits", ":grants", ":grant_ids"
 
 # Letters of any alphabet stay readable. Separators, globs, quotes and control characters do not.
 _UNSAFE = re.compile(r"[^\w.@+=,~-]")
@@ -34,6 +39,35 @@ def custom(namespace: str, scope: str, scope_id: str) -> str:
     return f"{namespace}:{{{scope}:{escape(scope_id)}}}"
 
 
+def for_models(subject_key: str, window_id: str) -> str:
+    return f"{subject_key}:models:{escape(window_id)}"
+
+
+def owner(key: str) -> str:
+    """The hash of the user, the service or the custom scope that has this key's hash tag."""
+    return key[: key.index("}") + 1]
+
+
+@cache
+def feed_tags() -> tuple[int, ...]:
+    """By hash slot, the smallest number that is a hash tag for it."""
+    tags: dict[int, int] = {}
+    number = 0
+    while len(tags) < REDIS_CLUSTER_HASH_SLOTS:
+        tags.setdefault(key_slot(b"%d" % number), number)
+        number += 1
+    return tuple(tags[slot] for slot in range(REDIS_CLUSTER_HASH_SLOTS))
+
+
+def feed(namespace: str, beside: str | None = None) -> str:
+    """The feed's stream. Where keys are split by hash slot, the one in the slot of the key it is `beside`."""
+    return f"{namespace}:feed:{{{0 if beside is None else feed_tags()[key_slot(beside.encode())]}}}"
+
+
+def grant_digest(grant_id: str) -> str:
+    return hashlib.sha256(grant_id.encode()).hexdigest()[:32]
+
+
 def store(namespace: str, key: str) -> str:
     return f"{namespace}:{{@store:{escape(key)}}}"  # no scope's name starts with @
 
@@ -55,12 +89,7 @@ def shape(kind: str, width: int) -> str:
 
 def counters(window: Spec) -> str:
     """A window's counters are named by its id and shape, so a reshaped window starts empty."""
-    if window.periods:
-        first_day = window.periods.week_starts_on if window.period == "week" else ""
-        name = f"{window.period}{first_day}-{window.time_zone}"
-    else:
-        name = shape(window.kind, window.width) if window.width else window.kind
-    return f"{escape(window.id)}/{name}"
+    return f"{escape(window.id)}/{window.shape.name}"
 
 
 def charge_receipt(user_key: str, charge_id: str) -> str:

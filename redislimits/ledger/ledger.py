@@ -1,83 +1,71 @@
-"""Runs scripts: loads them, stamps them with the time and a deadline, and sorts out their failures."""
+"""Runs operations: stamps them with the time and a deadline, batches them, and reads their answers."""
 
 import math
 import os
-import re
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from contextlib import AbstractContextManager
+from typing import Any, Generic
 
 import msgpack
-from redis import exceptions as errors
+from redis.exceptions import ResponseError
 
 from redislimits.errors import ConfigError, LedgerError, LedgerUnavailable
-from redislimits.ledger.scripts import Script, link
-from redislimits.ledger.sending import Rejected, send
+from redislimits.ledger import calls
+from redislimits.ledger.batching import Batcher
+from redislimits.ledger.calls import Operation, Reply, Request, text
+from redislimits.ledger.invoking import Invocation, Invoker
+from redislimits.ledger.jobs import Job
+from redislimits.ledger.outages import OutageLog
+from redislimits.ledger.sending import Regroup, Rejected, send
 from redislimits.ledger.steps import Call, Steps
 from redislimits.ledger.wire import Wire
 
-Reply = list[Any]  # status, time, and then what the script's header says
+TRY_LIFE = 30_000  # ms for which Redis accepts one try of a write
 
-_FRAME = b"*%d\r\n$7\r\nEVALSHA\r\n$40\r\n%b\r\n%b$%d\r\n%b\r\n$%d\r\n%b\r\n"
 _LATEST = 200_000_000_000  # epoch seconds; a clock in milliseconds is far past this
+_MOST_RESTAMPS = 3
+_LAPSES_PER_SCRIPT = 20  # see lua/lib/holds.lua
+_MOST_SWEEPS = 50  # at once
 
 
-class Plan(Protocol):
-    def packed(self, now: int) -> bytes: ...
-
-
-class FixedPlan:
-    def __init__(self, fields: dict[str, Any]) -> None:
-        self._data: bytes = msgpack.packb(fields)
-
-    def packed(self, now: int) -> bytes:
-        return self._data
-
-
-class Keys:
-    """A script's keys, also framed for the socket: redis-py takes longer over that than we do over a turn."""
-
-    __slots__ = ("framed", "names")
-
-    def __init__(self, names: Sequence[str]) -> None:
-        self.names = names
-        words = [str(len(names)).encode(), *(name.encode() for name in names)]
-        self.framed = b"".join([b"$%d\r\n%b\r\n" % (len(word), word) for word in words])
-
-
-class Job:
-    """One script call, which keeps its deadline over every try that might have landed."""
-
-    __slots__ = ("deadline", "framed", "in_doubt", "keys", "mixed", "plan")
-
-    def __init__(self, plan: Plan, keys: Keys, mixed: bool = False) -> None:
-        self.plan, self.keys, self.framed = plan, keys.names, keys.framed
-        self.mixed = mixed  # its keys have several hash tags
-        self.deadline = 0
-        self.in_doubt = False
+class Expired(LedgerUnavailable):
+    """A write came after its deadline, when Redis could no longer tell whether an earlier try had landed."""
 
 
 def new_id() -> str:
     return os.urandom(10).hex()
 
 
-def in_time(reply: Reply) -> Reply:
-    if reply[0] == "expired":
-        raise LedgerUnavailable("Redis is unavailable: a write reached it after its deadline")
-    return reply
+class Task(Generic[Reply]):
+    """One operation on one job. Once it `is_done`, it has a `reply` or an `error`."""
 
+    __slots__ = ("error", "force", "is_done", "job", "operation", "reply", "request", "restamps", "unswept")
+    reply: Reply
 
-def text(value: bytes | str) -> str:
-    return value.decode() if isinstance(value, bytes) else value
+    def __init__(
+        self, operation: Operation[Request, Reply], job: Job, request: Request, force: bool = False
+    ) -> None:
+        self.operation, self.job = operation, job
+        self.request: Any = request
+        self.force = force  # try even a server that is known to hang
+        self.error: Exception | None = None
+        self.is_done = False
+        self.restamps = self.unswept = 0
 
 
 class Ledger:
-    def __init__(self, wire: Wire, dedupe: int, clock: Callable[[], float] | None = None) -> None:
-        self.wire = wire
-        self._dedupe = dedupe
-        self._clock = clock
-        self.on_reply: Callable[[str, float], None] | None = None  # the script, and seconds taken
+    def __init__(
+        self, wire: Wire, dedupe: int, clock: Callable[[], float] | None = None, in_outage: str = ""
+    ) -> None:
+        """`in_outage` is a sentence for the log, on what happens to calls meanwhile."""
+        self.wire, self.invoker = wire, Invoker(wire)
+        self._dedupe, self._clock = dedupe, clock
+        self._batcher: Batcher[Task[Any]] = Batcher(self._try, wire.timeout)
+        self._outages = OutageLog(in_outage)
         self._skew = 0  # Redis's time less ours, as last seen
+        self.on_reply: Callable[[str, float], None] | None = None  # the script, and seconds taken
+        self.around_call: Callable[[str], AbstractContextManager[None]] | None = None
 
     def now(self) -> int:
         """The ledger's time in epoch milliseconds: the given clock's, or a close guess at Redis's."""
@@ -88,63 +76,186 @@ class Ledger:
             raise ConfigError(f"clock must give epoch seconds, got {seconds!r}")
         return math.floor(float(seconds) * 1000 + 0.5)
 
-    def run(self, name: str, job: Job, request: dict[str, Any], force: bool = False) -> Steps[Reply]:
-        """The reply's status is text, and never "stale"."""
-        script, patience = link(name, self.wire.embedded), self.wire.timeout
-        if self.wire.health.failing and self.wire.node_for(job.keys[0]) in self.wire.health.failing:
-            # Ask something harmless first: a write that was never sent can wait for any length of time.
-            probe = Call(("EXISTS", job.keys[0]), job.keys[0], patience, force)
-            yield from self.send(probe)
-        for _ in range(3):
-            now, started = self.now(), time.monotonic()
+    def run(self, operation: Operation[Request, Reply], job: Job, request: Request) -> Steps[Reply]:
+        """Raises `LedgerUnavailable`, `LedgerError`, or `Regroup` for a job whose keys are mixed."""
+        if self.around_call is None:
+            return self._run(Task(operation, job, request))
+        return self._traced(Task(operation, job, request), self.around_call(operation.name))
+
+    def _traced(self, task: Task[Reply], span: AbstractContextManager[None]) -> Steps[Reply]:
+        with span:
+            return (yield from self._run(task))
+
+    def _run(self, task: Task[Reply]) -> Steps[Reply]:
+        job = task.job
+        try:
+            while not task.is_done:
+                yield from self._batcher.submit(self._lane(task), task, job.plan.per_batch)
+                if task.unswept:
+                    yield from self._sweep(task)
+        except BaseException as error:
+            job.in_doubt |= not isinstance(error, Exception)  # cancelled, and another caller may have sent it
+            raise
+        if task.error:
+            raise task.error
+        return task.reply
+
+    def run_all(self, tasks: Sequence[Task[Any]]) -> Steps[None]:
+        """Runs any number of tasks in a few round trips. Each ends with its own reply or error."""
+        while tasks:
+            yield from self._try(tasks)
+            tasks = [task for task in tasks if not task.is_done]
+            for task in tasks:
+                if task.unswept:
+                    yield from self._sweep(task)
+
+    def command(self, *words: Any, key: str) -> Steps[Any]:
+        """A plain read."""
+        try:
+            return (yield from send(self.wire, Call(words, key, self.wire.timeout)))
+        except Rejected as error:
+            raise LedgerError(error.reply) if "WRONGTYPE" in error.reply else error from None
+
+    def _lane(self, task: Task[Any]) -> tuple[str, str]:
+        """Tasks in one lane can share a script."""
+        return task.operation.name, task.job.keys.owner if self.wire.split_by_slot else ""
+
+    def _sweep(self, task: Task[Any]) -> Steps[None]:
+        """Has lapsed holds booked, a bounded part by each script, before the task goes again."""
+        count, task.unswept = min(task.unswept // _LAPSES_PER_SCRIPT, _MOST_SWEEPS), 0
+        sweeps = [
+            Task(calls.SWEEP, Job(task.job.plan, task.job.keys), calls.Turn(id=new_id()))
+            for _ in range(count)
+        ]
+        yield from self._try_batches([[sweep] for sweep in sweeps])
+
+    def _try(self, tasks: Sequence[Task[Any]]) -> Steps[None]:
+        if self.wire.health.failing:
+            tasks = yield from self._probe(tasks)
+        if len(tasks) == 1:
+            return (yield from self._try_batches([tasks]))
+        batches: list[list[Task[Any]]] = []
+        forming: dict[tuple[str, str], list[Task[Any]]] = {}
+        for task in tasks:
+            batch = forming.get(lane := self._lane(task))
+            if batch is None or len(batch) >= task.job.plan.per_batch:
+                batches.append(batch := [])
+                forming[lane] = batch
+            batch.append(task)
+        yield from self._try_batches(batches)
+
+    def _probe(self, tasks: Sequence[Task[Any]]) -> Steps[list[Task[Any]]]:
+        """Asks a failing node something harmless first: a write that was never sent can wait for any time."""
+        wire, faults = self.wire, dict[str, LedgerUnavailable | None]()
+        for task in tasks:
+            key = task.job.keys.names[0]
+            node = wire.node_for(key)
+            if node not in faults and node in wire.health.failing:
+                try:
+                    yield from send(wire, Call(("EXISTS", key), key, wire.timeout, task.force))
+                    faults[node] = None
+                except LedgerUnavailable as error:
+                    faults[node] = error
+            if fault := faults.get(node):
+                self._fail(task, fault)
+        return [task for task in tasks if not task.is_done]
+
+    def _try_batches(self, batches: Sequence[Sequence[Task[Any]]]) -> Steps[None]:
+        now, started = self.now(), time.monotonic()
+        invocations = [self._stamp(batch, now) for batch in batches]
+        try:
+            yield from self.invoker.run(invocations)
+        finally:
+            for batch, invocation in zip(batches, invocations, strict=True):
+                for task in batch:
+                    task.job.in_doubt |= invocation.call.sent > 0
+        seconds = time.monotonic() - started
+        for batch, invocation in zip(batches, invocations, strict=True):
+            if isinstance(invocation.outcome, Exception):
+                for task in batch:
+                    self._fail(task, invocation.outcome)
+            else:
+                self._read(batch, invocation, seconds)
+
+    def _stamp(self, batch: Sequence[Task[Any]], now: int) -> Invocation:
+        plans: dict[bytes, int] = {}
+        requests = []
+        for task in batch:
+            job = task.job
             if not job.in_doubt:
                 job.deadline = now + self._dedupe
-            stamped = request | {"deadline": job.deadline}
-            if self._clock:
-                stamped["now"] = now
-            names, plan, packed = job.keys, job.plan.packed(now), msgpack.packb(stamped)
-            call = Call(("EVALSHA", script.sha, len(names), *names, plan, packed), names[0], patience, force)
-            call.mixed = job.mixed
-            call.frame = _FRAME % (
-                len(names) + 5,
-                script.sha,
-                job.framed,
-                len(plan),
-                plan,
-                len(packed),
-                packed,
-            )
-            try:
-                reply: Reply = yield from self.send(call, script)
-            finally:
-                job.in_doubt |= call.sent > 0
-            if self.on_reply:
-                self.on_reply(name, time.monotonic() - started)
-            status = reply[0] = text(reply[0])
-            if not self._clock and reply[1]:
-                self._skew = reply[1] - time.time_ns() // 1_000_000
-            if status == "expired" and not job.in_doubt:
-                # Stamp it again only if our guess at the time had it expired before it left.
-                if reply[1] - (time.monotonic() - started) * 1000 < job.deadline:
-                    return reply
-            elif status != "stale":
-                return reply
-        raise LedgerUnavailable("Redis is unavailable: its clock keeps jumping")
+            request = {**task.request, "deadline": job.deadline}
+            if (position := plans.setdefault(job.plan.packed(now), len(plans) + 1)) > 1:
+                request["plan"] = position
+            requests.append(request)
+        given = {"calls": requests, "by": now + TRY_LIFE}
+        if self._clock:
+            given["now"] = now
+        first, keys = batch[0], [task.job.keys for task in batch]
+        return Invocation(
+            first.operation.name, keys, [msgpack.packb(given), *plans], self.wire.timeout, first.force
+        )
 
-    def send(self, call: Call, script: Script | None = None) -> Steps[Any]:
-        while True:
-            try:
-                return (yield from send(self.wire, call))
-            except Rejected as error:
-                if not (script and error.kind is errors.NoScriptError):
-                    raise self._failure(error, script) from None
-                call.command, call.frame = ("EVAL", script.source, *call.command[2:]), None
+    def _read(self, batch: Sequence[Task[Any]], invocation: Invocation, seconds: float) -> None:
+        now, *answers = invocation.outcome
+        if not self._clock:
+            self._skew = now - time.time_ns() // 1_000_000
+        if self.on_reply:
+            self.on_reply(invocation.operation, seconds)
+        for task, (status, *answer) in zip(batch, answers, strict=True):
+            status = text(status)
+            if status in _SETBACKS:
+                self._setback(task, invocation, status, answer, now, seconds)
+                continue
+            task.reply, task.is_done = task.operation.read(now, status, *answer), True
+            if self._outages.lasting:
+                self._outages.answered(self.wire.node_for(invocation.call.key), invocation.operation, now)
 
-    def _failure(self, error: Rejected, script: Script | None) -> Exception:
-        message = f"{error.kind.__name__}: {error.reply}"
-        if refusal := re.search(r"<<(.*)>>", message):  # see server.refuse in lua/lib
-            where = " to this slot" if self.wire.split_by_slot else ""
-            return LedgerError(f"Nothing was written{where}: the key {refusal[1]}")
-        if "WRONGTYPE" in message or (script and "user_script" in message):
-            return LedgerError(script.locate(message) if script else message)
-        return error
+    def _setback(
+        self,
+        task: Task[Any],
+        invocation: Invocation,
+        status: str,
+        answer: list[Any],
+        now: int,
+        seconds: float,
+    ) -> None:
+        """Fails the task, or leaves it to go again. See lua/lib/batch.lua."""
+        if status == "unswept":
+            task.unswept = answer[0]
+        elif status == "invalid":
+            where = " to this hash slot" if self.wire.split_by_slot else ""
+            self._fail(task, LedgerError(f"Nothing was written{where}: {text(answer[0])}"))
+        elif status == "error":
+            self._fail(task, LedgerError(self.invoker.program(invocation).locate(text(answer[0]))))
+        elif status == "unavailable":
+            self._fail(task, Rejected(ResponseError, text(answer[0])))
+        elif status == "expired" and not self._may_restamp(task, now, seconds):
+            self._fail(task, Expired("Redis is unavailable: a write reached it after its deadline"))
+        elif status != "later":
+            task.restamps += 1
+            if task.restamps >= _MOST_RESTAMPS:
+                self._fail(task, LedgerUnavailable("Redis is unavailable: its clock keeps jumping"))
+
+    def _may_restamp(self, task: Task[Any], now: int, seconds: float) -> bool:
+        """A try came too late, and Redis has no receipt for it."""
+        job, left_at = task.job, now - seconds * 1000
+        if now < job.deadline:  # so no try landed, and none can any more
+            return task.operation.ends_turn or seconds * 1000 < TRY_LIFE
+        return not job.in_doubt and left_at >= job.deadline  # our guess at the time was wrong
+
+    def _fail(self, task: Task[Any], error: Exception) -> None:
+        if isinstance(error, Regroup) and not task.job.keys.mixed:
+            return  # only its batch was mixed
+        task.error, task.is_done = _copy(error), True
+        if isinstance(error, LedgerUnavailable) and not isinstance(error, Expired):
+            node = self.wire.node_for(task.job.keys.names[0])
+            self._outages.failed(node, task.operation.name, error, self.now())
+
+
+_SETBACKS = frozenset(("later", "unswept", "stale", "expired", "invalid", "unavailable", "error"))
+
+
+def _copy(error: Exception) -> Exception:
+    """Each caller in a batch raises its own, since raising changes an exception."""
+    return type(error)(*error.args)

@@ -1,40 +1,98 @@
 """What the scripts are told about the policy. It is packed once, not on every call."""
 
+import json
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import msgpack
 
 from redislimits.ledger import keys
-from redislimits.ledger.ledger import Job, Keys
+from redislimits.ledger.jobs import Job, Keys, job_on
 from redislimits.policy.amounts import to_micro
+from redislimits.policy.calendar import Periods
 from redislimits.policy.durations import DAY, MILLISECOND
 from redislimits.policy.policy import Policy, Spec
 
+_BATCH_SIZE = 160  # a script's calls, each weighed as its windows plus _CALL_SIZE, come to at most this
+_CALL_SIZE = 4
+
 
 class Ceilings(NamedTuple):
-    """What the application's functions said about one caller, in the order of `Policy.functions`."""
+    """What the application's functions said about one caller."""
 
     exempt: bool
-    values: tuple[int | None, ...]
+    values: tuple[int | None, ...]  # in the order of `Policy.functions`
+    periods: tuple[Periods | None, ...]  # in the order of `Policy.anchored`; None where it is not known
+
+
+class _Place(NamedTuple):
+    """A key of a call, as its subject's hash and what follows that."""
+
+    subject: str
+    suffix: str
 
 
 def _present(fields: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value}
 
 
-class Plan:
-    """The windows of some scopes, as lua/lib/books.lua reads them."""
+def _feed_for(policy: Policy) -> int | None:
+    return policy.options.feed_for // MILLISECOND if policy.options.feed_for else None
 
-    def __init__(self, policy: Policy, scopes: tuple[str, ...], ceilings: Ceilings) -> None:
-        self._policy, self._scopes, self._ceilings = policy, scopes, ceilings
-        self.windows = tuple(window for scope in scopes for window in policy.windows if window.scope == scope)
+
+class Plan:
+    """The windows of some subjects, and the positions of their keys, as lua/lib/subjects.lua reads them.
+
+    `subjects` are named as by `Spec.subject`. `payer` is the call's subject that has the credits, if any.
+    """
+
+    def __init__(
+        self, policy: Policy, subjects: tuple[str, ...], ceilings: Ceilings, payer: str | None
+    ) -> None:
+        self._policy, self._subjects, self._ceilings, self._payer = policy, subjects, ceilings, payer
+        periods = dict(zip(policy.anchored, ceilings.periods, strict=True))
+        self._adrift = {window.id for window, known in periods.items() if not known}
+        self.windows = tuple(
+            replace(window, shape=window.shape._replace(periods=periods[window]))
+            if periods.get(window)
+            else window
+            for subject in subjects
+            for window in policy.windows
+            if window.subject == subject
+        )
+        self.per_batch = max(1, _BATCH_SIZE // (len(self.windows) + _CALL_SIZE))
+        self.tells_split = payer in subjects and "user" not in subjects
+        self._places = {_Place(subjects[0], keys.RECEIPTS): 1}
+        self._positions = {subject: self._positions_of(subject) for subject in subjects}
+        self.places = tuple(self._places)
         self._cached = (1.0, 0.0, b"")  # from when, until when, and the bytes
+
+    def _scope(self, subject: str) -> str:
+        return next((window.scope for window in self.windows if window.subject == subject), subject)
+
+    def _owner(self, subject: str) -> str:
+        """The scope whose settings apply."""
+        scope = self._scope(subject)
+        return "user" if scope == "chat" else scope
+
+    def _positions_of(self, subject: str) -> dict[str, int]:
+        suffixes = {"hash": "", "holds": keys.HOLDS, "leases": keys.LEASES, "log": keys.LOG}
+        suffixes["returned"] = keys.RETURNED
+        if subject == "user":
+            suffixes["journal"] = keys.JOURNAL
+        if subject == self._payer:
+            suffixes |= {"credits": keys.CREDITS, "grants": keys.GRANTS}
+        places = {name: _Place(subject, suffix) for name, suffix in suffixes.items()}
+        if self._owner(subject) in self._subjects:
+            places["settings"] = _Place(self._owner(subject), keys.SETTINGS)
+        return {name: self._places.setdefault(place, len(self._places) + 1) for name, place in places.items()}
 
     def packed(self, now: int) -> bytes:
         since, until, data = self._cached
         if not since <= now < until:
-            calendars = [window.periods for window in self.windows if window.periods]
+            calendars = [window.shape.periods for window in self.windows if window.shape.periods]
             since = max((periods.start(now) for periods in calendars), default=float("-inf"))
             until = min((periods.start(now, 1) for periods in calendars), default=float("inf"))
             data = msgpack.packb(self._describe(now))
@@ -42,87 +100,128 @@ class Plan:
         return data
 
     def _describe(self, now: int) -> dict[str, Any]:
-        options, rules = self._policy.options, self._policy.rules
+        options, rules, has_user = self._policy.options, self._policy.rules, self._subjects[0] == "user"
+        feed_for = _feed_for(self._policy)
+        key_count = len(self.places) + bool(feed_for)
         return _present(
             {
-                "subjects": [self._subject(scope, now) for scope in self._scopes],
-                "home": self._scopes[0] == "user",
-                "carries": any(window.carry for window in self.windows),
-                "exempt": self._ceilings.exempt,
+                "subjects": [self._subject(subject, now) for subject in self._subjects],
+                "keys": key_count,
+                "receipts": 1,
+                "feed": feed_for and key_count,
+                "feed_for": feed_for,
+                "has_user": has_user,
+                "tells_split": self.tells_split,
                 "dedupe": options.dedupe_for // MILLISECOND,
                 "lease": rules.lease // MILLISECOND,
                 "journal_for": options.journal_for and options.journal_for // MILLISECOND,
                 "journal_max": options.journal_max,
                 "min_remaining": to_micro(rules.min_remaining_usd),
-                "max_concurrent": rules.max_concurrent,
+                "max_concurrent": has_user and rules.max_concurrent,
                 "thresholds": [repr(share) for share in self._policy.thresholds],
+                "announces": options.on_threshold is not None,
             }
         )
 
-    def _subject(self, scope: str, now: int) -> dict[str, Any]:
-        windows = [window for window in self.windows if window.scope == scope]
-        spans = [each.periods.mean_length + DAY if each.periods else each.width or 0 for each in windows]
+    def _subject(self, subject: str, now: int) -> dict[str, Any]:
+        windows = [window for window in self.windows if window.subject == subject]
+        shapes = [window.shape for window in windows]
+        spans = [shape.periods.mean_length + DAY if shape.periods else shape.width or 0 for shape in shapes]
         optional = {
-            "width": max((each.width or 0 for each in windows if each.kind == "rolling"), default=0),
-            "lasting": any(each.carry or each.kind == "total" for each in windows),
+            "width": max((shape.width or 0 for shape in shapes if shape.is_logged), default=0),
+            "lasting": any(each.carry or each.shape.is_lasting for each in windows),
             "limits_messages": any("messages" in each.ceilings for each in windows),
-            "personal": scope in ("user", "chat") and self._policy.options.budget is None,
+            "personal": self._policy.options.budget is None and not self._ceilings.exempt,
+            "models": any(each.models for each in windows) and subject,
+            "credits_logged": any(each.credits and each.shape.is_logged for each in windows),
+            "paid_elsewhere": subject == "user" and self._payer not in (None, "user"),
+            "reports": bool(self._policy.options.feed_for) and subject == (self._payer or "user"),
         }
-        described = [self._window(window, now) for window in windows]
-        return {"windows": described, "span": max(spans, default=0), **_present(optional)}
+        described = {
+            "windows": [self._window(window, now) for window in windows],
+            "span": max(spans, default=0),
+        }
+        return {**described, "owner": self._owner(subject), **self._positions[subject], **_present(optional)}
 
     def _window(self, window: Spec, now: int) -> dict[str, Any]:
+        periods, label = window.shape.periods, [window.id, window.scope, window.period, window.hours]
         fields = _present(
             {
                 "name": keys.counters(window),
                 "kind": window.kind,
-                "width": window.periods.mean_length if window.periods else window.width,
+                "width": periods.mean_length if periods else window.shape.width,
                 # The neighbouring periods too, in case Redis's clock is in one of them.
-                "bounds": window.periods and [window.periods.start(now, later) for later in (-1, 0, 1, 2)],
+                "bounds": periods and [periods.start(now, later) for later in (-1, 0, 1, 2)],
+                "adrift": window.id in self._adrift,
                 "carry": window.carry,
                 "shadow": not window.enforce,
+                "credits": window.credits,
+                "label": self._policy.options.feed_for and json.dumps(label),
             }
         )
         for unit, limit in window.ceilings.items():
             if callable(limit):
-                limit = self._ceilings.values[self._policy.functions.index((window, unit))]
+                function = self._policy.by_id[window.id], unit
+                limit = self._ceilings.values[self._policy.functions.index(function)]
             fields[unit] = False if limit is None or self._ceilings.exempt else limit
         return fields
 
 
-@lru_cache(1024)  # a turn's settle finds what its admission made
-def _keys(subjects: tuple[str, ...], home: bool) -> Keys:
-    names = [subjects[0] + keys.RECEIPTS]
-    names += [subject + suffix for subject in subjects for suffix in ("", *keys.SIBLINGS)]
-    if home:
-        names += subjects[0] + keys.JOURNAL, subjects[0] + keys.SETTINGS
-    return Keys(names)
-
-
-class Part(Job):
-    """The subjects of a call that one script covers."""
+class Partition(Job):
+    """The subjects of a call that one script covers: all of them, or those of one hash slot."""
 
     __slots__ = ("subjects",)
     plan: Plan
 
-    def __init__(self, plan: Plan, subjects: dict[str, str]) -> None:
-        names = _keys(tuple(subjects.values()), "user" in subjects)
-        Job.__init__(self, plan, names, len(subjects) > 1 + ("chat" in subjects))
-        self.subjects = subjects
+    def __init__(self, plan: Plan, keys: Keys, subjects: Mapping[str, str]) -> None:
+        self.plan, self.keys, self.subjects = plan, keys, subjects
+        self.deadline = 0
+        self.in_doubt = False
+
+    def afresh(self) -> "Partition":
+        """For another write on the same keys."""
+        return Partition(self.plan, self.keys, self.subjects)
+
+
+_Subjects = tuple[tuple[str, str], ...]
 
 
 class Planner:
     def __init__(self, policy: Policy) -> None:
-        self._plan = lru_cache(1024)(lambda scopes, ceilings: Plan(policy, scopes, ceilings))
+        self._policy = policy
+        self._plan = lru_cache(1024)(lambda *arguments: Plan(policy, *arguments))
+        self._layout = lru_cache(4096)(self._lay_out)  # a turn's settle finds what its admission made
 
-    def parts(self, subjects: dict[str, str], ceilings: Ceilings, clustered: bool) -> list[Part]:
-        """One part on a single server; on a cluster, one per hash tag. The user's comes first.
+    def partitions(
+        self, subjects: Mapping[str, str], ceilings: Ceilings, split_by_slot: bool
+    ) -> list[Partition]:
+        """The user's comes first. `subjects` gives each one's hash, with any user's first."""
+        return [Partition(*each) for each in self._layout(tuple(subjects.items()), ceilings, split_by_slot)]
 
-        `subjects` gives the hash key of each scope, starting with the user's if that is among them.
-        """
-        if not clustered:
-            return [Part(self._plan(tuple(subjects), ceilings), subjects)]
-        by_tag: dict[str, dict[str, str]] = {}
-        for scope, key in subjects.items():
-            by_tag.setdefault(key[: key.index("}")], {})[scope] = key
-        return [Part(self._plan(tuple(group), ceilings), group) for group in by_tag.values()]
+    def _lay_out(
+        self, subjects: _Subjects, ceilings: Ceilings, split_by_slot: bool
+    ) -> list[tuple[Plan, Keys, dict[str, str]]]:
+        policy, groups = self._policy, dict[str, dict[str, str]]()
+        for subject, key in subjects:
+            groups.setdefault(keys.owner(key) if split_by_slot else "", {})[subject] = key
+        payer = policy.credit_scope if policy.credit_scope in dict(subjects) else None
+        layout = []
+        for group in groups.values():
+            plan = self._plan(tuple(group), ceilings, payer)
+            names = [group[subject] + suffix for subject, suffix in plan.places]
+            mixed = len(set(map(keys.owner, group.values()))) > 1
+            if policy.options.feed_for:
+                names.append(keys.feed(policy.options.namespace, names[0] if split_by_slot else None))
+                mixed = not split_by_slot
+            layout.append((plan, Keys(names, mixed), group))
+        return layout
+
+    def job(self, subject_key: str, split_by_slot: bool, *, writes: bool, **suffixes: str) -> Job:
+        """For an operator's script on some of one subject's keys. One that `writes` may tell the feed."""
+        options, feed_for = self._policy.options, _feed_for(self._policy)
+        named = {name: subject_key + suffix for name, suffix in suffixes.items()}
+        dedupe = options.dedupe_for // MILLISECOND
+        if not (writes and feed_for):
+            return job_on(named, dedupe=dedupe)
+        named["feed"] = keys.feed(options.namespace, subject_key if split_by_slot else None)
+        return job_on(named, not split_by_slot, dedupe=dedupe, feed_for=feed_for)

@@ -1,89 +1,112 @@
-"""Links an entry script in `lua/` with the modules that it requires.
+"""Links the operations in `lua/` with the modules that they require.
 
-Redis runs a script's whole text on every call, and even defining a function takes time. So a module
-that is required inside a function runs only when that is reached, and unused functions are left out.
+Each file becomes a function that runs the first time it is required. A script for EVALSHA does that
+on every call; a library of Functions does it once, and keeps its modules and their caches.
 """
 
 import hashlib
 import re
-from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
 
-_REQUIRE = re.compile(r'require\("lib\.(\w+)"\)')
-_AT_THE_TOP = re.compile(r"^local \w+ = " + _REQUIRE.pattern, re.MULTILINE)
-_EXPORTED = re.compile(r"^function (\w+)\.(\w+)\(.*?^end$", re.MULTILINE | re.DOTALL)
-_MEMBER = re.compile(r'\b(\w++)(?:"\))?\.(?=(\w+))')
-_COMMENT = re.compile(r"^ *--.*", re.MULTILINE)
+LIBRARY_PREFIX = "redislimits_"
+
+# A name that ends in a dot is completed when it runs, so it stands for every module in that folder.
+_REQUIRED = re.compile(r'require\("([\w.]+)"')
+_LOADER = """\
+local modules, loaded = {}, {}
+local function require(name)
+  local module = loaded[name]
+  if not module then
+    module = (modules[name] or error("there is no module " .. name, 2))()
+    loaded[name] = module
+  end
+  return module
+end"""
 
 
 @dataclass(frozen=True)
-class Script:
+class Program:
+    """A script, or a library whose functions are named `<name>_<operation>`."""
+
+    name: str  # a script's SHA-1
     source: bytes
-    sha: bytes
     origins: tuple[str, ...]  # "file:line" for each line of the source
 
     def locate(self, error: str) -> str:
-        """Rewrite the line numbers in an error of this script as files and lines."""
-        return re.sub(r"user_script:(\d+)", lambda match: self.origins[int(match[1]) - 1], error)
+        """Rewrite the line numbers in an error of this program as files and lines."""
+        return re.sub(r"@?user_(?:script|function):(\d+)", lambda at: self.origins[int(at[1]) - 1], error)
 
 
 def read_source(path: str) -> str:
     return (files("redislimits") / "lua" / path).read_text("utf-8")
 
 
-def _required(texts: dict[str, str], name: str, pattern: re.Pattern[str], found: list[str]) -> list[str]:
-    """Adds the modules that `name` needs, each after its own."""
-    for module in pattern.findall(texts[name]):
-        if module not in found:
-            _required(texts, module, pattern, found).append(module)
-    return found
+def _modules_in(folder: str) -> list[str]:
+    found = (files("redislimits") / "lua" / folder.replace(".", "/")).iterdir()
+    return sorted(folder + each.name.removesuffix(".lua") for each in found if each.name.endswith(".lua"))
 
 
-def _without_unused(texts: dict[str, str]) -> dict[str, str]:
-    mentions = Counter(_MEMBER.findall("\n".join(texts.values())))
+def _path(module: str, embedded: bool) -> str:
+    name = "lib.msgpack_plain" if embedded and module == "lib.msgpack" else module
+    return f"{name.replace('.', '/')}.lua"
 
-    def keep(function: re.Match[str]) -> str:
-        return function[0] if mentions[function[1], function[2]] > 1 else "\n" * function[0].count("\n")
 
-    shaken = {name: _EXPORTED.sub(keep, text) for name, text in texts.items()}
-    return texts if shaken == texts else _without_unused(shaken)
+def _flags(operation: str) -> str:
+    return read_source(f"{operation}.lua").partition("\n")[0].partition("flags=")[2]
+
+
+def _lines(operations: list[str], embedded: bool) -> Iterator[tuple[str, str]]:
+    """The loader and every module that the operations can reach, with where each line is from."""
+    yield from ((line, "the loader") for line in _LOADER.splitlines())
+    wanted = ["lib.batch", *operations]
+    for module in wanted:
+        path = _path(module, embedded)
+        source = read_source(path)
+        for name in _REQUIRED.findall(source):
+            wanted += [
+                each for each in (_modules_in(name) if name[-1] == "." else [name]) if each not in wanted
+            ]
+        yield f'modules["{module}"] = function()', f"lua/{path}"
+        for number, line in enumerate(source.splitlines(), 1):
+            if not line.startswith("#!"):
+                yield line, f"lua/{path}:{number}"
+        yield "end", f"lua/{path}"
+
+
+def _run(operation: str, arguments: str) -> str:
+    return f'return require("lib.batch").run(require("{operation}"), {arguments})'
+
+
+def _source(lines: list[tuple[str, str]]) -> bytes:
+    return "\n".join(line for line, _ in lines).encode()
+
+
+def _digest(source: bytes) -> str:
+    return hashlib.sha1(source, usedforsecurity=False).hexdigest()
 
 
 @cache
-def link(name: str, embedded: bool) -> Script:
+def link(operation: str, embedded: bool) -> Program:
     """`embedded` links for fakeredis, which has neither cmsgpack nor shebangs."""
-    paths, texts = {}, {}
+    shebang = "" if embedded else read_source(f"{operation}.lua").partition("\n")[0]
+    lines = [(shebang, ""), *_lines([operation], embedded), (_run(operation, "KEYS, ARGV"), "the loader")]
+    source = _source(lines)
+    return Program(_digest(source), source, tuple(origin for _, origin in lines))
 
-    def read(module: str, path: str) -> None:
-        paths[module], texts[module] = path, _COMMENT.sub("", read_source(path))
-        for other in _REQUIRE.findall(texts[module]):
-            if other not in texts:
-                read(other, f"lib/{'msgpack_plain' if embedded and other == 'msgpack' else other}.lua")
 
-    read("", f"{name}.lua")
-    texts = _without_unused(texts)
-    eager = _required(texts, "", _AT_THE_TOP, [])
-    shebang, _, entry = texts[""].partition("\n")
-    texts[""] = "\n" + entry
-    lines = [("" if embedded else shebang, "")]
-
-    def add(module: str, opening: str, closing: str) -> None:
-        body = _REQUIRE.sub(lambda m: f"lib_{m[1]}" if m[1] in eager else f'later("{m[1]}")', texts[module])
-        numbered = enumerate([opening, *body.splitlines(), closing])
-        lines.extend((line, f"lua/{paths[module]}:{n}") for n, line in numbered if line)
-
-    lines.append((f"local loaded, {', '.join(f'lib_{module}' for module in eager)}", ""))
-    lines.append(("local function later(name) loaded = loaded or {} if loaded[name] then", ""))
-    for module in _required(texts, "", _REQUIRE, []):
-        if module not in eager:
-            add(module, f'elseif name == "{module}" then loaded[name] = (function()', "end)()")
-    lines.append(("end return loaded[name] end", ""))
-    for module in eager:
-        texts[module] = re.sub(r"^return ", f"lib_{module} = ", texts[module], flags=re.MULTILINE)
-        add(module, "do", "end")
-    add("", "", "")
-    source = "\n".join(line for line, _ in lines).encode()
-    sha = hashlib.sha1(source, usedforsecurity=False).hexdigest().encode()
-    return Script(source, sha, tuple(origin for _, origin in lines))
+@cache
+def library(embedded: bool = False) -> Program:
+    """Every operation. It is named after its content, so that releases can share a server."""
+    flags = {operation: _flags(operation) for operation in _modules_in("")}
+    lines = list(_lines(list(flags), embedded))
+    name = LIBRARY_PREFIX + _digest(_source(lines) + repr(flags).encode())[:12]
+    for operation, flag in flags.items():
+        callback = f"function(keys, args) {_run(operation, 'keys, args')} end"
+        fields = f'function_name = "{name}_{operation}", callback = {callback}'
+        fields += f", flags = {{ {flag and repr(flag)} }}"
+        lines.append((f"redis.register_function({{ {fields} }})", "the loader"))
+    lines.insert(0, (f"#!lua name={name}", ""))
+    return Program(name, _source(lines), tuple(origin for _, origin in lines))

@@ -1,88 +1,124 @@
-"""Admits a turn on every slot that it touches, or leaves no trace on any."""
+"""Asks every hash slot that a request touches, and undoes it on all of them if one refuses or fails."""
 
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
-from redislimits.errors import LedgerUnavailable
-from redislimits.ledger.ledger import Reply, in_time
-from redislimits.ledger.plans import Part
+from redislimits.errors import LedgerUnavailable, LimitExceeded, TurnClosed
+from redislimits.ledger import calls
+from redislimits.ledger.calls import Admitted, Closed, Decision, Operation, Refused
+from redislimits.ledger.plans import Partition
 from redislimits.ledger.sending import Regroup
 from redislimits.ledger.steps import Steps
-from redislimits.limiter.backlog import Backlog, Write
 from redislimits.limiter.callers import Caller
-from redislimits.limiter.desk import Desk
-from redislimits.policy.readings import Answer, refusal
+from redislimits.limiter.engine import Engine, answer_of
+from redislimits.limiter.runtime import Runtime
+from redislimits.limiter.writes import Write
+from redislimits.policy.readings import refusal
 
 
-class Admitted(NamedTuple):
+class Admission(NamedTuple):
     began: int
     dollars_left: int | None  # in the tightest dollar window, before this turn's hold
     cost_unknown: bool
-    split: bool  # over several slots, of which only the last knows the prompt's estimate
+    cap: int | None
+    holds_too_much: bool  # until the next checkpoint, as a later slot granted less output
+    lacks_spend: bool  # likewise, as only the last slot was told the prompt's estimate
 
 
-def admit(desk: Desk, backlog: Backlog, caller: Caller, request: dict[str, Any]) -> Steps[Admitted]:
-    """Raises `LimitExceeded` or `LedgerUnavailable`."""
-    parts = desk.parts(caller)
-    replies: list[Reply] = []
-    # A replica that dies between two slots must not be billed, so only the last gets the estimate.
-    unbilled = request if len(parts) == 1 else {name: request[name] for name in request if name != "spend"}
-    try:
-        for part in parts:
-            reply = yield from desk.ledger.run("admit", part, request if part is parts[-1] else unbilled)
-            replies.append(in_time(reply))
-            if reply[0] == "refused":
-                break
-    except Regroup:
-        return (yield from admit(desk, backlog, caller, request))
-    except BaseException as error:
-        if touched := _touched(parts, replies):
-            backlog.defer(_abort(caller, touched, request), error)
-        raise
-    if reply[0] == "refused":
-        yield from _refuse(desk, backlog, caller, unbilled, parts, replies)
-
-    left, unknown = None, False
-    for part, reply in zip(parts, replies, strict=True):
-        if reply[2]:
-            desk.announce(caller, part, reply)
-        if reply[4] is not None and (left is None or reply[4] < left):
-            left = reply[4]
-        unknown |= reply[5] == 1
-    return Admitted(replies[0][3], left, unknown, len(parts) > 1)
+Undo = Callable[[list[Partition]], Write | None]
 
 
-def _touched(parts: list[Part], replies: list[Reply]) -> list[Part]:
-    """The parts that hold the turn, or may yet."""
-    admitted = [part for part, reply in zip(parts, replies, strict=False) if reply[0] == "admitted"]
-    return [part for part in parts if part.in_doubt or part in admitted]
+def admit(
+    runtime: Runtime, caller: Caller, for_models: Collection[str], request: calls.Admit
+) -> Steps[Admission]:
+    """Raises `LimitExceeded` or `LedgerUnavailable`, and then leaves no trace."""
+
+    def abort(touched: list[Partition]) -> Write:
+        undoing = caller.request(request["id"]) | {"quiet": True}
+        return Write(runtime.engine, caller, calls.ABORT, undoing, for_models, touched)
+
+    return ask_all(runtime, caller, for_models, calls.ADMIT, request, abort)
 
 
-def _abort(caller: Caller, parts: list[Part], request: dict[str, Any]) -> Write:
-    abort = {"id": request["id"], "spend": [], "cancel": True, "abort": True}
-    return Write(caller, [Part(part.plan, part.subjects) for part in parts], abort)
-
-
-def _refuse(
-    desk: Desk,
-    backlog: Backlog,
+def ask_all(
+    runtime: Runtime,
     caller: Caller,
-    request: dict[str, Any],
-    parts: list[Part],
-    replies: list[Reply],
-) -> Steps[None]:
-    """Undo the other slots and read them too: the wait must be true of every window."""
-    refuser, refused = parts[len(replies) - 1], replies[-1]
-    desk.announce(caller, refuser, refused)
-    if touched := _touched(parts, replies):
-        yield from backlog.land(_abort(caller, touched, request))
-    answers = [Answer(refuser.plan.windows, refused[3], refused[1])]
-    blocked = refused[4] == 1
-    for part in parts[len(replies) :]:  # those before it had room
+    for_models: Collection[str],
+    operation: Operation[Any, Decision],
+    request: Any,
+    undo: Undo,
+) -> Steps[Admission]:
+    """The user's slot is asked first. `undo` is given the slots that said yes, or may yet."""
+    engine = runtime.engine
+    partitions, replies = engine.partitions(caller, for_models), list[Admitted]()
+    try:
+        for partition in partitions:
+            asked = (
+                request if len(partitions) == 1 else _narrowed(request, replies, partition is partitions[-1])
+            )
+            reply = yield from engine.ledger.run(operation, partition, asked)
+            if not isinstance(reply, Admitted):
+                break
+            replies.append(reply)
+        else:
+            return _admission(engine, caller, partitions, replies, "spend" in request)
+    except Regroup:
+        return (yield from ask_all(runtime, caller, for_models, operation, request, undo))
+    except BaseException:
+        if (touched := _touched(partitions, replies)) and (write := undo(touched)):
+            runtime.backlog.defer(write)
+        raise
+    engine.announce(caller, partition, reply.crossings)
+    if (touched := _touched(partitions, replies)) and (write := undo(touched)):
+        yield from runtime.booker.book(write)
+    if isinstance(reply, Closed):
+        raise TurnClosed("the ledger no longer has this turn waiting: it has ended, or was resumed elsewhere")
+    later = partitions[len(replies) + 1 :]  # those before it had room
+    raise (yield from _refusal(engine, caller, request, partition, reply, later))
+
+
+def _narrowed(request: Any, replies: list[Admitted], is_last: bool) -> Any:
+    """A slot may grant no more output than the one before it. Only the last is told the prompt's estimate,
+    because a replica that dies between two slots must not be billed."""
+    request = dict(request)
+    if not is_last and "serial" not in request:
+        request.pop("spend", None)
+    if replies and replies[-1].cap:
+        request["output"] = {**request["output"], "most": replies[-1].cap}
+    return request
+
+
+def _touched(partitions: list[Partition], replies: list[Admitted]) -> list[Partition]:
+    return [each.afresh() for index, each in enumerate(partitions) if index < len(replies) or each.in_doubt]
+
+
+def _admission(
+    engine: Engine, caller: Caller, partitions: list[Partition], replies: list[Admitted], has_spend: bool
+) -> Admission:
+    left, unknown = None, False
+    for partition, reply in zip(partitions, replies, strict=True):
+        if reply.crossings:
+            engine.announce(caller, partition, reply.crossings)
+        if reply.left is not None and (left is None or reply.left < left):
+            left = reply.left
+        unknown |= reply.is_lower_bound
+    first, last = replies[0], replies[-1]
+    return Admission(
+        first.began, left, unknown, last.cap, first.cap != last.cap, has_spend and first is not last
+    )
+
+
+def _refusal(
+    engine: Engine, caller: Caller, request: Any, refuser: Partition, refused: Refused, later: list[Partition]
+) -> Steps[LimitExceeded]:
+    """Reads the slots that were not asked: the wait must be true of every window."""
+    answers = [answer_of(refuser, refused.readings)]
+    for partition in later:
         try:
-            reply = yield from desk.ledger.run("admit", part, request | {"refused": True})
+            reply = yield from engine.ledger.run(calls.ADMIT, partition, request | {"refused": True})
         except LedgerUnavailable:
             break  # the refusal stands, whatever that slot would say
-        if reply[0] == "refused":
-            desk.announce(caller, part, reply)
-            answers.append(Answer(part.plan.windows, reply[3], reply[1]))
-    raise refusal(desk.policy, answers, blocked)
+        if isinstance(reply, Refused):
+            engine.announce(caller, partition, reply.crossings)
+            answers.append(answer_of(partition, reply.readings))
+    return refusal(engine.policy, answers, refused.busy)

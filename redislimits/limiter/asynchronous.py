@@ -1,27 +1,28 @@
 """The asyncio face. Background work runs as tasks, which exist only while there is some."""
 
-import asyncio
 import contextlib
-import contextvars
-import inspect
-import logging
-from collections.abc import AsyncIterable, Callable
+from collections.abc import AsyncIterable, Sequence
+from datetime import datetime
 from functools import partial
 from typing import Any, Self
 
+from redislimits.ledger import calls
 from redislimits.ledger.steps import Steps, T
 from redislimits.ledger.wire_async import AsyncWire
-from redislimits.limiter import admin
-from redislimits.limiter.admin import JournalEntry, Limits, UserSettings
+from redislimits.limiter import handover
+from redislimits.limiter.background import Job, TaskWorker
 from redislimits.limiter.base import BaseLimiter
-from redislimits.limiter.events import ThresholdEvent
+from redislimits.limiter.callbacks import TaskCallbacks
+from redislimits.limiter.operator import grants, history, resets, settings
+from redislimits.limiter.operator.grants import Grant
+from redislimits.limiter.operator.history import JournalEntry
+from redislimits.limiter.operator.settings import Limits, Until, UserSettings
 from redislimits.limiter.stream import AsyncStream, Chunk
 from redislimits.limiter.turn import BaseTurn
 from redislimits.policy.amounts import Money
+from redislimits.policy.durations import Duration
 from redislimits.policy.readings import Spending
-from redislimits.policy.who import Id, Scopes
-
-log = logging.getLogger("redislimits")
+from redislimits.policy.who import Id, Scopes, Tags
 
 
 class AsyncTurn(BaseTurn):
@@ -39,18 +40,45 @@ class AsyncTurn(BaseTurn):
         prompt: object = None,
         kind: str = "reply",
     ) -> AsyncStream[Chunk]:
+        """Pass a provider's stream through unchanged, and record it as one step."""
         stream = self._meter(partial(AsyncStream, chunks), model, provider, prompt, kind)
         self._streams += (stream,)
         return stream
 
+    async def reserve(
+        self,
+        usd: Money = 0,
+        tokens: int = 0,
+        *,
+        model: str | None = None,
+        provider: str | None = None,
+        prompt: object = None,
+        max_output_tokens: int | None = None,
+        wait: Duration | None = None,
+    ) -> int | None:
+        """Before a step: hold what is recorded plus this much, and return the output cap that was granted.
+
+        On `LimitExceeded` the turn stays open, and its hold is unchanged.
+        """
+        return await self._wire.run(
+            self._reserve(usd, tokens, model, provider, prompt, max_output_tokens, wait)
+        )
+
     async def checkpoint(self) -> None:
+        """Renew the lease, and save the spend so far in case this replica dies."""
         await self._wire.run(self._checkpoint())
 
+    async def detach(self, lease: Duration = "10m") -> str:
+        """Hand the turn to another process, as a ticket for `limiter.resume`. Its hold stays for `lease`."""
+        return await self._wire.run(handover.detach(self, lease))
+
     async def settle(self) -> Spending | None:
-        return await self._finish(self._settle())
+        """Charge what was recorded and free the hold. None during an outage: the charge then waits."""
+        return await self._finish(self._settle(calls.SETTLE))
 
     async def cancel(self) -> Spending | None:
-        return await self._finish(self._settle(cancel=True))
+        """For a turn that never reached the model: free the hold and return the message."""
+        return await self._finish(self._settle(calls.CANCEL))
 
     async def _finish(self, steps: Steps[T]) -> T:
         try:
@@ -62,32 +90,20 @@ class AsyncTurn(BaseTurn):
                     await stream.aclose()
 
     async def __aenter__(self) -> Self:
+        self._runtime.keep_working()
         await self._wire.run(self._admit())
+        self._enter()
         return self
 
-    async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
-        await self._finish(self._settle(failed=kind is not None, quiet=True))
-
-
-async def _tell(callback: Callable[[ThresholdEvent], Any], event: ThresholdEvent) -> None:
-    try:
-        # A plain function may block, so it gets a thread.
-        result = (
-            callback(event)
-            if inspect.iscoroutinefunction(callback)
-            else await asyncio.to_thread(callback, event)
-        )
-        if inspect.isawaitable(result):
-            await result
-    except Exception:
-        log.exception("on_threshold failed for %r", event)
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        await self._finish(self._exit(error))
 
 
 class AsyncLimiter(BaseLimiter[AsyncTurn]):
     """`Limiter`, awaited. One instance serves all tasks of an event loop. Callbacks may be coroutines."""
 
-    _task: "asyncio.Task[None] | None" = None
     _turn_class = AsyncTurn
+    _callbacks: TaskCallbacks
 
     async def begin(
         self,
@@ -102,12 +118,23 @@ class AsyncLimiter(BaseLimiter[AsyncTurn]):
         reserve_tokens: int = 0,
         message: bool = True,
         check: bool = True,
+        max_output_tokens: int | None = None,
+        fallback: Sequence[str] = (),
+        wait: Duration | None = None,
+        tags: Tags | None = None,
     ) -> AsyncTurn:
+        """Admit a turn now, or raise `LimitExceeded`. It takes what `turn` does, and must be settled."""
         turn = self.turn(
             user, chat, scopes=scopes, model=model, provider=provider, prompt=prompt,
             reserve_usd=reserve_usd, reserve_tokens=reserve_tokens, message=message, check=check,
+            max_output_tokens=max_output_tokens, fallback=fallback, wait=wait, tags=tags,
         )  # fmt: skip
-        return await turn.__aenter__()
+        await self._run(turn._admit())
+        return turn
+
+    async def resume(self, ticket: str) -> AsyncTurn:
+        """Take over a turn that was detached. Raises `TurnClosed` if another has, or it waited too long."""
+        return await self._run(handover.resume(self._runtime, AsyncTurn, ticket))
 
     async def charge(
         self,
@@ -121,46 +148,107 @@ class AsyncLimiter(BaseLimiter[AsyncTurn]):
         usd: Money | None = None,
         kind: str = "reply",
         id: Id | None = None,
+        tags: Tags | None = None,
+        at: datetime | None = None,
     ) -> Spending | None:
-        steps = self._charge(usage, user, chat, scopes, model, provider, usd, kind, id)
-        return await self._wire.run(steps, shield=True)
+        """Book finished spend, with no check and no message. None during an outage: the charge then waits.
+
+        An `id` counts once in `dedupe_for`. `at` books past spend, to the windows that still cover it.
+        """
+        steps = self._charge(usage, user, chat, scopes, model, provider, usd, kind, id, tags, at)
+        return await self._run(steps, shield=True)
 
     async def spending(
-        self, user: Id | None = None, chat: Id | None = None, *, scopes: Scopes | None = None
+        self,
+        user: Id | None = None,
+        chat: Id | None = None,
+        *,
+        scopes: Scopes | None = None,
+        model: str | None = None,
     ) -> Spending:
-        return await self._wire.run(self._desk.spending(user, chat, scopes))
+        """Read every window that applies, without using any allowance.
+
+        Windows for some models decide `tightest` and `state` only if they match `model`.
+        """
+        return await self._run(self._spending(user, chat, scopes, model))
 
     async def set_user_settings(
-        self, user: Id | None, *, limits: Limits | None = None, blocked: bool | None = None
+        self,
+        user: Id | None,
+        *,
+        limits: Limits | None = None,
+        blocked: bool | None = None,
+        until: Until | None = None,
     ) -> UserSettings:
-        return await self._wire.run(admin.user_settings(self._desk, user, limits, blocked))
+        """Block a user or give them ceilings of their own. What is left out stays as it is.
+
+        `limits` maps a window's id to a ceiling, None for none, or "default". With `until`, a datetime or a
+        duration, the lasting settings return afterwards.
+        """
+        return await self._run(settings.user_settings(self._engine, user, limits, blocked, until))
 
     async def get_user_settings(self, user: Id | None) -> UserSettings:
-        return await self._wire.run(admin.user_settings(self._desk, user))
+        """The user's block and own ceilings, as they are now in force."""
+        return await self._run(settings.user_settings(self._engine, user))
+
+    async def set_scope_settings(
+        self,
+        scope: str,
+        id: Id | None = None,
+        *,
+        limits: Limits | None = None,
+        blocked: bool | None = None,
+        until: Until | None = None,
+    ) -> UserSettings:
+        """`set_user_settings` for a custom scope's `id`, or for "service": blocking that stops every turn."""
+        return await self._run(settings.scope_settings(self._engine, scope, id, limits, blocked, until))
+
+    async def get_scope_settings(self, scope: str, id: Id | None = None) -> UserSettings:
+        """The block and own ceilings of a custom scope's `id`, or of "service", as they are now in force."""
+        return await self._run(settings.scope_settings(self._engine, scope, id))
+
+    async def grant(
+        self,
+        usd: Money,
+        *,
+        id: Id,
+        user: Id | None = None,
+        scopes: Scopes | None = None,
+        expires_at: datetime | None = None,
+    ) -> Grant:
+        """Add credits, which pay once a `credits=True` window is full. An `id` counts once, for ever."""
+        return await self._run(grants.grant(self._engine, usd, id, user, scopes, expires_at))
+
+    async def revoke(self, id: Id, *, user: Id | None = None, scopes: Scopes | None = None) -> None:
+        """Remove what is left of a grant. If it has not arrived yet, it never will be added."""
+        await self._run(grants.revoke(self._engine, id, user, scopes))
+
+    async def grants(self, user: Id | None = None, *, scopes: Scopes | None = None) -> list[Grant]:
+        """The grants that have money left, in the order in which they will be spent."""
+        return await self._run(grants.grants(self._engine, user, scopes))
 
     async def reset_window(
         self, window_id: str, *, user: Id | None = None, chat: Id | None = None, scopes: Scopes | None = None
     ) -> None:
-        await self._wire.run(admin.reset_window(self._desk, window_id, user, chat, scopes))
+        """Stop counting the spend and debt so far, in this window alone."""
+        await self._run(resets.reset_window(self._engine, window_id, user, chat, scopes))
 
     async def history(
         self, user: Id | None, *, chat: Id | None = None, limit: int | None = 100
     ) -> list[JournalEntry]:
-        return await self._wire.run(admin.history(self._desk, user, chat, limit))
+        """The user's journal, newest first."""
+        return await self._run(history.history(self._engine, user, chat, limit))
 
     async def flush(self) -> bool:
-        return await self._wire.run(self._keeper.backlog.drain())
+        """Try now to book the writes that an outage left waiting. True if none is left."""
+        return await self._run(self._runtime.backlog.drain())
 
     async def close(self) -> None:
-        loop = asyncio.get_running_loop()
-        task, self._task = self._task, None
-        if task and task.get_loop() is loop:
-            task.cancel()
-            await asyncio.wait([task])
-        await self._wire.run(self._keeper.close(), shield=True)
-        self._callbacks.discard(asyncio.current_task())  # a callback may be what is closing
-        while pending := [each for each in self._callbacks if each.get_loop() is loop and not each.done()]:
-            await asyncio.wait(pending)
+        """Flush, log whatever is left, wait for threshold callbacks, and disconnect. It can be used again."""
+        for worker in self._workers:
+            await worker.stop()
+        await self._wire.run(self._runtime.wind_up(), shield=True)
+        await self._callbacks.finish()
         await self._wire.close()
 
     aclose = close
@@ -171,35 +259,15 @@ class AsyncLimiter(BaseLimiter[AsyncTurn]):
     async def __aexit__(self, *error: object) -> None:
         await self.close()
 
+    async def _run(self, steps: Steps[T], *, shield: bool = False) -> T:
+        self._runtime.keep_working()
+        return await self._wire.run(steps, shield=shield)
+
     def _connect(self, redis: Any, timeout: float) -> AsyncWire:
-        self._wire = AsyncWire(redis, timeout)
-        self._callbacks: set[asyncio.Task[None]] = set()
+        self._wire, self._callbacks = AsyncWire(redis, timeout), TaskCallbacks()
+        self._workers: list[TaskWorker] = []
         return self._wire
 
-    def _announce(self, event: ThresholdEvent) -> None:
-        callback = self._desk.policy.options.on_threshold
-        assert callback
-        task = asyncio.create_task(_tell(callback, event))
-        self._callbacks.add(task)
-        task.add_done_callback(self._callbacks.discard)
-
-    def _rouse(self, now: bool) -> None:
-        loop = asyncio.get_running_loop()
-        if self._task is None or self._task.done() or self._task.get_loop() is not loop:
-            self._wake = asyncio.Event()
-            # Its own context, so that it keeps no request's variables alive.
-            self._task = loop.create_task(
-                self._keep(), name="redislimits-keeper", context=contextvars.Context()
-            )
-        elif now:
-            self._wake.set()
-
-    async def _keep(self) -> None:
-        while True:
-            pause = await self._wire.run(self._keeper.round())
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(pause):
-                    await self._wake.wait()
-            self._wake.clear()
-            if not self._keeper.has_work:
-                return
+    def _worker(self, job: Job, name: str) -> TaskWorker:
+        self._workers.append(TaskWorker(self._wire, job, name))
+        return self._workers[-1]

@@ -1,48 +1,53 @@
 """What `Limiter` and `AsyncLimiter` share: their arguments, and the calls that need no `await`."""
 
-import atexit
-import contextlib
 import os
-import weakref
 from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
 from decimal import Decimal
 from typing import Any, Generic, Literal, Self, TypeVar
 
-from redislimits.ledger import keys
-from redislimits.ledger.ledger import new_id
 from redislimits.ledger.steps import Steps
 from redislimits.ledger.wire import Wire
+from redislimits.limiter import charges, config, exits, reading
+from redislimits.limiter.background import Job, Worker
+from redislimits.limiter.callbacks import TaskCallbacks, ThreadCallbacks
 from redislimits.limiter.callers import Caller
-from redislimits.limiter.desk import Desk
-from redislimits.limiter.events import ThresholdEvent
-from redislimits.limiter.keeper import Keeper
-from redislimits.limiter.tab import label
-from redislimits.limiter.turn import BaseTurn
+from redislimits.limiter.current import current_turn
+from redislimits.limiter.engine import Engine
+from redislimits.limiter.runtime import Runtime
+from redislimits.limiter.sizing import checked_amounts, checked_cap
+from redislimits.limiter.spend import label
+from redislimits.limiter.thresholds import ThresholdEvent
+from redislimits.limiter.turn import BaseTurn, Terms
+from redislimits.limiter.waiting import checked_wait
 from redislimits.policy.amounts import Money
 from redislimits.policy.durations import Duration
 from redislimits.policy.options import Options
 from redislimits.policy.policy import Policy
 from redislimits.policy.readings import Spending
 from redislimits.policy.rules import TurnRules
-from redislimits.policy.who import Id, Scopes, Who, identifier
+from redislimits.policy.who import Id, Scopes, Tags, Who
 from redislimits.policy.windows import Window
-from redislimits.pricing import Price, Usage
+from redislimits.pricing import Price, Usage, estimate_tokens
 
 TurnType = TypeVar("TurnType", bound=BaseTurn)
 
-_limiters: "weakref.WeakSet[BaseLimiter[Any]]" = weakref.WeakSet()
+_MOST_FALLBACKS = 20
 
 
-@atexit.register
-def _at_exit() -> None:
-    for limiter in list(_limiters):
-        if limiter._keeper.backlog.waiting:
-            limiter._last_try()
-            limiter._keeper.backlog.abandon("the process ended before it could be booked")
+def _models(model: str | None, fallback: Sequence[str]) -> list[str | None]:
+    if not isinstance(fallback, list | tuple) or None in fallback:
+        raise TypeError("fallback must be a list of models' names, such as ['claude-haiku-4-5']")
+    if fallback and model is None:
+        raise ValueError("fallback needs a model to fall back from: pass model=")
+    if len(fallback) > _MOST_FALLBACKS:
+        raise ValueError(f"fallback can have at most {_MOST_FALLBACKS} models, got {len(fallback)}")
+    return [label(model, "model"), *(label(each, "fallback") for each in fallback)]
 
 
 class BaseLimiter(Generic[TurnType]):
     _turn_class: type[TurnType]
+    _callbacks: ThreadCallbacks | TaskCallbacks
 
     def __init__(
         self,
@@ -67,6 +72,7 @@ class BaseLimiter(Generic[TurnType]):
         journal_max: int | None = 10_000,
         namespace: str = "rl",
         clock: Callable[[], float] | None = None,
+        feed_for: Duration | None = None,
     ) -> None:
         """`redis` is a URL, `"memory://"` or a redis-py client. Nothing connects until the first call."""
         options = Options(
@@ -88,20 +94,19 @@ class BaseLimiter(Generic[TurnType]):
             journal_max=journal_max,
             namespace=namespace,
             clock=clock,
+            feed_for=feed_for,
         )
-        self._desk = Desk(Policy(options), prices, self._connect(redis, options.timeout), self._announce)
-        self._keeper = Keeper(self._desk, self._rouse)
-        _limiters.add(self)
+        self._engine = Engine(Policy(options), prices, self._connect(redis, options.timeout), self._announce)
+        self._runtime = Runtime(self._engine, self._worker)
+        exits.watch(self)
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], **overrides: Any) -> Self:
         """Build a limiter from a `limits.toml`. Keyword arguments outrank the file."""
-        from redislimits.limiter.config import load
-
-        return load(cls, path, overrides)
+        return config.load(cls, path, overrides)
 
     def __repr__(self) -> str:
-        policy = self._desk.policy
+        policy = self._engine.policy
         return f"<{type(self).__name__} namespace={policy.options.namespace!r} windows={list(policy.by_id)}>"
 
     def turn(
@@ -117,30 +122,70 @@ class BaseLimiter(Generic[TurnType]):
         reserve_tokens: int = 0,
         message: bool = True,
         check: bool = True,
+        max_output_tokens: int | None = None,
+        fallback: Sequence[str] = (),
+        wait: Duration | None = None,
+        tags: Tags | None = None,
     ) -> TurnType:
-        """A turn for `with`: it is admitted on entry, and settles on exit."""
-        return self._turn_class(
-            self._keeper, user, chat, scopes, model, provider, prompt,
-            reserve_usd, reserve_tokens, message, check,
-        )  # fmt: skip
+        """A turn for `with`: it is admitted on entry, or raises `LimitExceeded`, and settles on exit.
+
+        `reserve_usd` and `reserve_tokens` are held against every window meanwhile. `max_output_tokens` also
+        holds the prompt and as much of that output as fits: send `turn.max_output_tokens` to the provider.
+        `fallback` lists models to try if a window refuses `model`, and `wait` is how long to wait for room.
+        `message=False` takes no message, `check=False` is never refused, and `tags` are for reports.
+        """
+        if not (isinstance(message, bool) and isinstance(check, bool)):
+            raise TypeError("message and check must be True or False")
+        terms = Terms(
+            _models(model, fallback),
+            label(provider, "provider"),
+            0 if prompt is None else estimate_tokens(prompt),
+            checked_amounts(reserve_usd, reserve_tokens, "reserve_"),
+            checked_cap(self._engine, max_output_tokens),
+            checked_wait(wait),
+            message and check,
+            check,
+        )
+        caller = Caller(self._engine.policy, user, chat, scopes, tags, spends=True)
+        return self._turn_class(self._runtime, caller, terms)
 
     def price(self, usage: object, *, model: str | None = None, provider: str | None = None) -> Decimal:
         """What this usage costs in dollars, unrounded. Raises `UnpricedModel`."""
-        return self._desk.pricer.price(
+        return self._engine.pricer.price(
             Usage.from_response(usage), label(model, "model"), label(provider, "provider")
         )
 
     def _connect(self, redis: Any, timeout: float) -> Wire:
         raise NotImplementedError
 
-    def _announce(self, event: ThresholdEvent) -> None:
-        raise NotImplementedError
-
-    def _rouse(self, now: bool) -> None:
+    def _worker(self, job: Job, name: str) -> Worker:
         raise NotImplementedError
 
     def _last_try(self) -> None:
         """Flush at exit, where that is possible."""
+
+    def _announce(self, event: ThresholdEvent) -> None:
+        if callback := self._engine.policy.options.on_threshold:
+            self._callbacks.announce(callback, event)
+
+    def _current_turn(self) -> TurnType | None:
+        """The innermost turn whose block this code runs in. It may have ended."""
+        turn: TurnType | None = current_turn(self._runtime)
+        return turn
+
+    def _own_turn(self) -> TurnType:
+        """For a metered call that is in no turn."""
+        return self.turn(scopes=dict.fromkeys(self._engine.policy.custom_scopes), message=False)
+
+    def _spending(
+        self, user: Id | None, chat: Id | None, scopes: Scopes | None, model: str | None
+    ) -> Steps[Spending]:
+        engine = self._engine
+        caller, model = Caller(engine.policy, user, chat, scopes, spends=False), label(model, "model")
+        if not engine.policy.windows:
+            return Spending(engine.policy, ())
+        yield from engine.look_up_ceilings(caller)
+        return (yield from reading.spending(engine, caller, engine.model_windows.of(model)))
 
     def _charge(
         self,
@@ -153,25 +198,16 @@ class BaseLimiter(Generic[TurnType]):
         usd: Money | None,
         kind: str,
         charge_id: Id | None,
+        tags: Tags | None,
+        at: datetime | None,
     ) -> Steps[Spending | None]:
-        desk = self._desk
-        caller, tab = Caller(desk.policy, user, chat, scopes, spends=True), desk.tab()
+        caller, spend = (
+            Caller(self._engine.policy, user, chat, scopes, tags, spends=True),
+            self._engine.spend(),
+        )
         if usage is None and usd is None:
             raise ValueError("charge needs usage or usd=")
         read = None if usage is None else Usage.from_response(usage)
-        tab.add(
-            tab.price(
-                read, label(model, "model"), label(provider, "provider"), usd, label(kind, "kind") or "reply"
-            )
-        )
-        request: dict[str, Any] = {"id": new_id(), "spend": tab.entries()}
-        if charge_id is not None:
-            request["label"] = identifier(charge_id, "id")
-            request["receipt"] = keys.charge_receipt(caller.subjects["user"], request["label"])
-        if caller.chat_text is not None:
-            request["chat"] = caller.chat_text
-        if not desk.policy.windows:
-            return Spending(desk.policy, (), False)
-        with contextlib.suppress(Exception):  # it is logged, and spend is booked all the same
-            yield from desk.look_up_ceilings(caller)
-        return (yield from self._keeper.backlog.book(caller, request))
+        model, provider = label(model, "model"), label(provider, "provider")
+        spend.add(spend.price(read, model, provider, usd, label(kind, "kind") or "reply"))
+        return charges.charge(self._runtime, caller, spend, charge_id, at)

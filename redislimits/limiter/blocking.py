@@ -1,27 +1,28 @@
 """The blocking face. Background work runs on threads, which exist only while there is some."""
 
 import contextlib
-import inspect
-import logging
-import threading
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Sequence
+from datetime import datetime
 from functools import partial
 from typing import Any, Self
 
-from redislimits.ledger.steps import Steps, T, afresh_after_fork
+from redislimits.ledger import calls
+from redislimits.ledger.steps import Steps, T
 from redislimits.ledger.wire_sync import SyncWire
-from redislimits.limiter import admin
-from redislimits.limiter.admin import JournalEntry, Limits, UserSettings
+from redislimits.limiter import handover
+from redislimits.limiter.background import Job, ThreadWorker
 from redislimits.limiter.base import BaseLimiter
-from redislimits.limiter.events import ThresholdEvent
+from redislimits.limiter.callbacks import ThreadCallbacks
+from redislimits.limiter.operator import grants, history, resets, settings
+from redislimits.limiter.operator.grants import Grant
+from redislimits.limiter.operator.history import JournalEntry
+from redislimits.limiter.operator.settings import Limits, Until, UserSettings
 from redislimits.limiter.stream import Chunk, Stream
 from redislimits.limiter.turn import BaseTurn
 from redislimits.policy.amounts import Money
+from redislimits.policy.durations import Duration
 from redislimits.policy.readings import Spending
-from redislimits.policy.who import Id, Scopes
-
-log = logging.getLogger("redislimits")
+from redislimits.policy.who import Id, Scopes, Tags
 
 
 class Turn(BaseTurn):
@@ -44,17 +45,38 @@ class Turn(BaseTurn):
         self._streams += (stream,)
         return stream
 
+    def reserve(
+        self,
+        usd: Money = 0,
+        tokens: int = 0,
+        *,
+        model: str | None = None,
+        provider: str | None = None,
+        prompt: object = None,
+        max_output_tokens: int | None = None,
+        wait: Duration | None = None,
+    ) -> int | None:
+        """Before a step: hold what is recorded plus this much, and return the output cap that was granted.
+
+        On `LimitExceeded` the turn stays open, and its hold is unchanged.
+        """
+        return self._wire.run(self._reserve(usd, tokens, model, provider, prompt, max_output_tokens, wait))
+
     def checkpoint(self) -> None:
         """Renew the lease, and save the spend so far in case this replica dies."""
         self._wire.run(self._checkpoint())
 
+    def detach(self, lease: Duration = "10m") -> str:
+        """Hand the turn to another process, as a ticket for `limiter.resume`. Its hold stays for `lease`."""
+        return self._wire.run(handover.detach(self, lease))
+
     def settle(self) -> Spending | None:
         """Charge what was recorded and free the hold. None during an outage: the charge then waits."""
-        return self._finish(self._settle())
+        return self._finish(self._settle(calls.SETTLE))
 
     def cancel(self) -> Spending | None:
         """For a turn that never reached the model: free the hold and return the message."""
-        return self._finish(self._settle(cancel=True))
+        return self._finish(self._settle(calls.CANCEL))
 
     def _finish(self, steps: Steps[T]) -> T:
         try:
@@ -67,35 +89,18 @@ class Turn(BaseTurn):
 
     def __enter__(self) -> Self:
         self._wire.run(self._admit())
+        self._enter()
         return self
 
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        self._finish(self._settle(failed=kind is not None, quiet=True))
-
-
-class _Threads:
-    def __init__(self) -> None:
-        afresh_after_fork(self)
-
-    def start_afresh(self) -> None:
-        self.lock, self.wake = threading.Lock(), threading.Event()
-        self.keeper: threading.Thread | None = None
-        self.callbacks: ThreadPoolExecutor | None = None
-
-
-def _tell(callback: Callable[[ThresholdEvent], Any], event: ThresholdEvent) -> None:
-    try:
-        if inspect.iscoroutine(result := callback(event)):
-            result.close()
-            raise TypeError("on_threshold is a coroutine function, which only AsyncLimiter can await")
-    except Exception:
-        log.exception("on_threshold failed for %r", event)
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._finish(self._exit(error))
 
 
 class Limiter(BaseLimiter[Turn]):
     """Keeps turns inside their windows' ceilings. One instance serves all of a process's threads."""
 
     _turn_class = Turn
+    _callbacks: ThreadCallbacks
 
     def begin(
         self,
@@ -110,13 +115,23 @@ class Limiter(BaseLimiter[Turn]):
         reserve_tokens: int = 0,
         message: bool = True,
         check: bool = True,
+        max_output_tokens: int | None = None,
+        fallback: Sequence[str] = (),
+        wait: Duration | None = None,
+        tags: Tags | None = None,
     ) -> Turn:
-        """Admit a turn now, or raise `LimitExceeded`."""
+        """Admit a turn now, or raise `LimitExceeded`. It takes what `turn` does, and must be settled."""
         turn = self.turn(
             user, chat, scopes=scopes, model=model, provider=provider, prompt=prompt,
             reserve_usd=reserve_usd, reserve_tokens=reserve_tokens, message=message, check=check,
+            max_output_tokens=max_output_tokens, fallback=fallback, wait=wait, tags=tags,
         )  # fmt: skip
-        return turn.__enter__()
+        self._wire.run(turn._admit())
+        return turn
+
+    def resume(self, ticket: str) -> Turn:
+        """Take over a turn that was detached. Raises `TurnClosed` if another has, or it waited too long."""
+        return self._wire.run(handover.resume(self._runtime, Turn, ticket))
 
     def charge(
         self,
@@ -130,52 +145,107 @@ class Limiter(BaseLimiter[Turn]):
         usd: Money | None = None,
         kind: str = "reply",
         id: Id | None = None,
+        tags: Tags | None = None,
+        at: datetime | None = None,
     ) -> Spending | None:
-        """Book finished spend, with no check and no message. An `id` counts once in `dedupe_for`."""
-        return self._wire.run(self._charge(usage, user, chat, scopes, model, provider, usd, kind, id))
+        """Book finished spend, with no check and no message. None during an outage: the charge then waits.
+
+        An `id` counts once in `dedupe_for`. `at` books past spend, to the windows that still cover it.
+        """
+        steps = self._charge(usage, user, chat, scopes, model, provider, usd, kind, id, tags, at)
+        return self._wire.run(steps)
 
     def spending(
-        self, user: Id | None = None, chat: Id | None = None, *, scopes: Scopes | None = None
+        self,
+        user: Id | None = None,
+        chat: Id | None = None,
+        *,
+        scopes: Scopes | None = None,
+        model: str | None = None,
     ) -> Spending:
-        """Read every window that applies, without using any allowance."""
-        return self._wire.run(self._desk.spending(user, chat, scopes))
+        """Read every window that applies, without using any allowance.
+
+        Windows for some models decide `tightest` and `state` only if they match `model`.
+        """
+        return self._wire.run(self._spending(user, chat, scopes, model))
 
     def set_user_settings(
-        self, user: Id | None, *, limits: Limits | None = None, blocked: bool | None = None
+        self,
+        user: Id | None,
+        *,
+        limits: Limits | None = None,
+        blocked: bool | None = None,
+        until: Until | None = None,
     ) -> UserSettings:
-        """Block a user or give them ceilings of their own. What is left out stays as it is."""
-        return self._wire.run(admin.user_settings(self._desk, user, limits, blocked))
+        """Block a user or give them ceilings of their own. What is left out stays as it is.
+
+        `limits` maps a window's id to a ceiling, None for none, or "default". With `until`, a datetime or a
+        duration, the lasting settings return afterwards.
+        """
+        return self._wire.run(settings.user_settings(self._engine, user, limits, blocked, until))
 
     def get_user_settings(self, user: Id | None) -> UserSettings:
-        return self._wire.run(admin.user_settings(self._desk, user))
+        """The user's block and own ceilings, as they are now in force."""
+        return self._wire.run(settings.user_settings(self._engine, user))
+
+    def set_scope_settings(
+        self,
+        scope: str,
+        id: Id | None = None,
+        *,
+        limits: Limits | None = None,
+        blocked: bool | None = None,
+        until: Until | None = None,
+    ) -> UserSettings:
+        """`set_user_settings` for a custom scope's `id`, or for "service": blocking that stops every turn."""
+        return self._wire.run(settings.scope_settings(self._engine, scope, id, limits, blocked, until))
+
+    def get_scope_settings(self, scope: str, id: Id | None = None) -> UserSettings:
+        """The block and own ceilings of a custom scope's `id`, or of "service", as they are now in force."""
+        return self._wire.run(settings.scope_settings(self._engine, scope, id))
+
+    def grant(
+        self,
+        usd: Money,
+        *,
+        id: Id,
+        user: Id | None = None,
+        scopes: Scopes | None = None,
+        expires_at: datetime | None = None,
+    ) -> Grant:
+        """Add credits, which pay once a `credits=True` window is full. An `id` counts once, for ever."""
+        return self._wire.run(grants.grant(self._engine, usd, id, user, scopes, expires_at))
+
+    def revoke(self, id: Id, *, user: Id | None = None, scopes: Scopes | None = None) -> None:
+        """Remove what is left of a grant. If it has not arrived yet, it never will be added."""
+        self._wire.run(grants.revoke(self._engine, id, user, scopes))
+
+    def grants(self, user: Id | None = None, *, scopes: Scopes | None = None) -> list[Grant]:
+        """The grants that have money left, in the order in which they will be spent."""
+        return self._wire.run(grants.grants(self._engine, user, scopes))
 
     def reset_window(
         self, window_id: str, *, user: Id | None = None, chat: Id | None = None, scopes: Scopes | None = None
     ) -> None:
         """Stop counting the spend and debt so far, in this window alone."""
-        self._wire.run(admin.reset_window(self._desk, window_id, user, chat, scopes))
+        self._wire.run(resets.reset_window(self._engine, window_id, user, chat, scopes))
 
     def history(
         self, user: Id | None, *, chat: Id | None = None, limit: int | None = 100
     ) -> list[JournalEntry]:
         """The user's journal, newest first."""
-        return self._wire.run(admin.history(self._desk, user, chat, limit))
+        return self._wire.run(history.history(self._engine, user, chat, limit))
 
     def flush(self) -> bool:
         """Try now to book the writes that an outage left waiting. True if none is left."""
-        return self._wire.run(self._keeper.backlog.drain())
+        return self._wire.run(self._runtime.backlog.drain())
 
     def close(self) -> None:
-        """Flush, log whatever is left, wait for threshold callbacks, and disconnect."""
-        threads = self._threads
-        self._wire.run(self._keeper.close())
-        keeper = threads.keeper
-        threads.wake.set()
-        if keeper:
-            keeper.join(self._wire.timeout)
-        callbacks, threads.callbacks = threads.callbacks, None
-        if callbacks:
-            callbacks.shutdown()
+        """Flush, log whatever is left, wait for threshold callbacks, and disconnect. It can be used again."""
+        self._wire.run(self._runtime.wind_up())
+        for worker in self._workers:
+            worker.stop()
+        self._callbacks.finish()
         self._wire.close()
 
     def __enter__(self) -> Self:
@@ -185,41 +255,14 @@ class Limiter(BaseLimiter[Turn]):
         self.close()
 
     def _connect(self, redis: Any, timeout: float) -> SyncWire:
-        self._wire, self._threads = SyncWire(redis, timeout), _Threads()
+        self._wire, self._callbacks = SyncWire(redis, timeout), ThreadCallbacks()
+        self._workers: list[ThreadWorker] = []
         return self._wire
+
+    def _worker(self, job: Job, name: str) -> ThreadWorker:
+        self._workers.append(ThreadWorker(self._wire, job, name))
+        return self._workers[-1]
 
     def _last_try(self) -> None:
         with contextlib.suppress(RuntimeError):  # some Pythons start no thread at exit
             self.flush()
-
-    def _announce(self, event: ThresholdEvent) -> None:
-        threads, callback = self._threads, self._desk.policy.options.on_threshold
-        assert callback
-        with threads.lock:
-            threads.callbacks = threads.callbacks or ThreadPoolExecutor(1, "redislimits-thresholds")
-            try:
-                threads.callbacks.submit(_tell, callback, event)
-                return
-            except RuntimeError:  # the process is exiting
-                pass
-        _tell(callback, event)
-
-    def _rouse(self, now: bool) -> None:
-        threads = self._threads
-        if now:
-            threads.wake.set()
-        with threads.lock:
-            if threads.keeper is None:
-                keeper = threading.Thread(target=self._keep, name="redislimits-keeper", daemon=True)
-                keeper.start()
-                threads.keeper = keeper
-
-    def _keep(self) -> None:
-        threads = self._threads
-        while True:
-            threads.wake.wait(self._wire.run(self._keeper.round()))
-            threads.wake.clear()
-            with threads.lock:
-                if not self._keeper.has_work:
-                    threads.keeper = None
-                    return

@@ -1,16 +1,19 @@
 """Works out who a call is for: the keys of their subjects, and the ceilings that apply to them."""
 
 import inspect
+import json
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from redislimits.ledger import keys
+from redislimits.errors import InvalidWindow
+from redislimits.ledger import calls, keys
 from redislimits.ledger.plans import Ceilings
 from redislimits.ledger.steps import Steps
-from redislimits.policy.policy import Policy, budget_ceilings, checked_ceiling
+from redislimits.policy.calendar import Periods, checked_anchor
+from redislimits.policy.policy import Policy, Spec, budget_ceilings, checked_ceiling
 from redislimits.policy.validation import suggestion
-from redislimits.policy.who import Id, Scopes, Who, identifier
+from redislimits.policy.who import Id, Scopes, Tags, Who, checked_tags, identifier
 
 log = logging.getLogger("redislimits")
 
@@ -21,58 +24,105 @@ def _ask(function: Callable[[Who], Any], who: Who) -> Steps[Any]:
 
 
 class Caller:
-    __slots__ = ("ceilings", "chat", "chat_text", "scopes", "subjects", "user")
+    __slots__ = ("about", "ceilings", "chat", "chat_text", "policy", "scopes", "subjects", "tags", "user")
 
     def __init__(
-        self, policy: Policy, user: Id | None, chat: Id | None, scopes: Scopes | None, *, spends: bool
+        self,
+        policy: Policy,
+        user: Id | None,
+        chat: Id | None,
+        scopes: Scopes | None,
+        tags: Tags | None = None,
+        *,
+        spends: bool,
     ) -> None:
         """A call that `spends` must name every custom scope, so that none goes uncounted by accident."""
-        self.user, self.chat = user, chat
+        self.policy, self.user, self.chat = policy, user, chat
+        user_text = None if user is None else identifier(user, "user")
         self.chat_text = None if chat is None else identifier(chat, "chat")
         self.scopes = (
             _checked_scopes(policy, scopes, spends) if scopes is not None or policy.custom_scopes else {}
         )
-        self.ceilings = Ceilings(False, (None,) * len(policy.functions))
+        self.tags = {} if tags is None else checked_tags(tags)
+        self.ceilings = Ceilings(False, (None,) * len(policy.functions), (None,) * len(policy.anchored))
 
-        namespace = policy.options.namespace
-        home = keys.user(namespace, None if user is None else identifier(user, "user"))
-        self.subjects = {"user": home}
+        namespace, named = policy.options.namespace, {}
+        self.subjects = {"user": keys.user(namespace, user_text)}
         for scope in policy.scopes:
             if scope == "service":
                 self.subjects[scope] = keys.service(namespace)
             elif scope == "chat" and self.chat_text is not None:
-                self.subjects[scope] = keys.chat(home, self.chat_text)
+                self.subjects[scope] = keys.chat(self.subjects["user"], self.chat_text)
             elif self.scopes.get(scope) is not None:
-                self.subjects[scope] = keys.custom(namespace, scope, identifier(self.scopes[scope], scope))
+                named[scope] = identifier(self.scopes[scope], scope)
+                self.subjects[scope] = keys.custom(namespace, scope, named[scope])
+        self.about = None  # whose an event is, for the feed
+        if policy.options.feed_for:
+            about = {"user": user_text, "chat": self.chat_text, "scopes": named, "tags": self.tags}
+            self.about = json.dumps(
+                {name: each for name, each in about.items() if each}, separators=(",", ":")
+            )
 
     @property
     def who(self) -> Who:
         return Who(self.user, self.chat, dict(self.scopes))
 
-    def look_up_ceilings(self, policy: Policy) -> Steps[None]:
+    def request(self, write_id: str) -> Any:
+        """What every request about this caller starts with: a `calls.Turn`, to be made any kind of one."""
+        request: calls.Turn = {"id": write_id}
+        if self.chat_text is not None:
+            request["chat"] = self.chat_text
+        if self.about:
+            request["about"] = self.about
+        return request
+
+    def subjects_with(self, for_models: Collection[str]) -> dict[str, str]:
+        """Each subject's hash, with those of these windows for some models that apply to the caller."""
+        if not for_models:
+            return self.subjects
+        return self.subjects | {
+            window.subject: keys.for_models(self.subjects[window.scope], window.id)
+            for window in self.policy.for_models
+            if window.subject in for_models and window.scope in self.subjects
+        }
+
+    def look_up_ceilings(self) -> Steps[None]:
         """Ask the application's functions. They are asked on every check, so a plan change acts at once."""
-        options, who = policy.options, self.who
+        options, who = self.policy.options, self.who
         try:
+            periods = []
+            for window in self.policy.anchored:
+                periods.append((yield from self._periods(window, who)))
+            self.ceilings = self.ceilings._replace(periods=tuple(periods))
             if options.exempt and (yield from _ask(options.exempt, who)):
                 self.ceilings = self.ceilings._replace(exempt=True)
-            elif options.budget is not None:
-                budget = (
-                    (yield from _ask(options.budget, who)) if callable(options.budget) else options.budget
-                )
-                self.ceilings = Ceilings(False, tuple(budget_ceilings(budget).values()))
             else:
-                values = []
-                for window, unit in policy.functions:
-                    value = (
-                        (yield from _ask(window.ceilings[unit], who))
-                        if window.scope in self.subjects
-                        else None
-                    )
-                    values.append(checked_ceiling(value, unit, window.id))
-                self.ceilings = Ceilings(False, tuple(values))
+                self.ceilings = self.ceilings._replace(exempt=False, values=(yield from self._values(who)))
         except Exception:
             log.exception("Could not work out the ceilings of user %r", self.user)
             raise
+
+    def _values(self, who: Who) -> Steps[tuple[int | None, ...]]:
+        budget = self.policy.options.budget
+        if budget is not None:
+            return tuple(
+                budget_ceilings((yield from _ask(budget, who)) if callable(budget) else budget).values()
+            )
+        values = []
+        for window, unit in self.policy.functions:
+            value = (yield from _ask(window.ceilings[unit], who)) if window.scope in self.subjects else None
+            values.append(checked_ceiling(value, unit, window.id))
+        return tuple(values)
+
+    def _periods(self, window: Spec, who: Who) -> Steps[Periods | None]:
+        anchor, periods = window.shape.anchor, window.shape.periods
+        if not (anchor and periods and window.scope in self.subjects):
+            return None
+        answer = yield from _ask(anchor, who)
+        try:
+            return periods.anchored(checked_anchor(answer))
+        except (TypeError, ValueError) as error:
+            raise InvalidWindow(f"window {window.id!r}: {error}") from None
 
 
 def _checked_scopes(policy: Policy, scopes: Scopes | None, spends: bool) -> dict[str, Id | None]:

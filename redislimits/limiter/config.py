@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from redislimits.errors import ConfigError, InvalidWindow
 from redislimits.policy.config_file import ONE_WINDOW_EACH, read_toml, without_passwords
@@ -15,16 +15,13 @@ from redislimits.policy.validation import Validated, suggestion
 from redislimits.policy.windows import Calendar, FirstUse, Rolling, Total, Window, lowered
 from redislimits.pricing import Price
 
-if TYPE_CHECKING:
-    from redislimits.limiter.base import BaseLimiter
-
-L = TypeVar("L", bound="BaseLimiter[Any]")
+L = TypeVar("L")
 V = TypeVar("V", bound=Validated)
 
 _FUNCTIONS = ("exempt", "on_threshold", "clock")
 _TOP_LEVEL = ("redis", "prices", *(name for name in Options.model_fields if name not in _FUNCTIONS))
 _KINDS: dict[str, type[Window]] = {shape.kind: shape for shape in (Rolling, FirstUse, Calendar, Total)}
-_LIFTABLE = ("journal_for", "journal_max")
+_LIFTABLE = ("journal_for", "journal_max", "max_duration")
 _NUMBERS = (
     "warn_at",
     "thresholds",
@@ -32,6 +29,7 @@ _NUMBERS = (
     "journal_max",
     "max_concurrent",
     "max_tool_calls",
+    "min_output_tokens",
     "week_starts_on",
 )
 
@@ -40,7 +38,7 @@ _HOMES: dict[str, str] = {
     **dict.fromkeys(Price.model_fields, "under [prices.MODEL]"),
     **dict.fromkeys(("kind", *Window.model_fields), "under [[windows]]"),
     "duration": "to a rolling or first_use window",
-    **dict.fromkeys(("unit", "week_starts_on"), "to a calendar window"),
+    **dict.fromkeys(("unit", "week_starts_on", "anchor"), "to a calendar window"),
     **dict.fromkeys(TurnRules.model_fields, "under [turn]"),
     **dict.fromkeys(_TOP_LEVEL, "at the top of the file, above the first [table]"),
     **dict.fromkeys(_FUNCTIONS, "in code, as a keyword argument of from_file"),
@@ -137,7 +135,7 @@ def _prices(tables: object) -> dict[str, Price]:
 _TABLES: dict[str, Callable[[object], Any]] = {"windows": _windows, "turn": _turn, "prices": _prices}
 
 
-def load(cls: type[L], path: str | os.PathLike[str], overrides: Mapping[str, Any]) -> L:
+def load(cls: Callable[..., L], path: str | os.PathLike[str], overrides: Mapping[str, Any]) -> L:
     with _at(os.fspath(path)):
         file = read_toml(path)
         _check_keys(file, _TOP_LEVEL, ConfigError)

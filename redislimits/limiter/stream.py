@@ -5,7 +5,7 @@ from collections.abc import AsyncIterable, Callable, Iterable
 from typing import Any, Generic, Self, TypeVar
 
 from redislimits.errors import TurnClosed
-from redislimits.limiter.tab import Tab
+from redislimits.limiter.spend import Spend
 from redislimits.pricing import StreamMeter, Usage
 
 Chunk = TypeVar("Chunk")
@@ -19,13 +19,13 @@ class Metered:
         self.missed = False  # its turn settled before the first chunk
         self._model, self._provider, self._kind = model, provider, kind
 
-    def add_to(self, tab: Tab, finished: bool) -> Usage | None:
+    def add_to(self, spend: Spend, finished: bool) -> Usage | None:
         """None if there is nothing to go by, or nothing to be believed."""
         try:
             usage, estimated = self.meter.result(finished)
             if self.meter.unreadable or (estimated and not usage.total_tokens):
                 return None
-            tab.add(tab.price(usage, self._model, self._provider, None, self._kind, estimated))
+            spend.add(spend.price(usage, self._model, self._provider, None, self._kind, estimated))
         except ValueError:  # past what one charge can be
             return None
         return usage

@@ -1,93 +1,116 @@
 """One turn, from admission to settling. The faces only add `await`, or leave it out."""
 
 import contextlib
-import itertools
+import enum
+import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from decimal import Decimal
-from typing import Any
+from typing import NamedTuple, Self
 
-from redislimits.errors import LedgerUnavailable, LimitExceeded, TurnClosed
+from redislimits.errors import LedgerError, LedgerUnavailable, LimitExceeded, RedisLimitsError, TurnClosed
+from redislimits.ledger import calls
 from redislimits.ledger.ledger import new_id
-from redislimits.ledger.plans import Part
 from redislimits.ledger.steps import Steps, T
-from redislimits.limiter.admission import admit
+from redislimits.limiter import reading, renewal
+from redislimits.limiter.admission import Admission, admit
 from redislimits.limiter.callers import Caller
-from redislimits.limiter.keeper import Keeper
+from redislimits.limiter.charges import write_of
+from redislimits.limiter.current import Block
+from redislimits.limiter.hold import Hold
+from redislimits.limiter.model_calls import ModelCall, Outcome
+from redislimits.limiter.provider_errors import was_turned_down
+from redislimits.limiter.recording import Recording
+from redislimits.limiter.runtime import Runtime
+from redislimits.limiter.sizing import Ask, Cap, checked_amounts, checked_cap, size
+from redislimits.limiter.spend import NOTHING, Amounts, Spend, label
 from redislimits.limiter.stream import Metered
-from redislimits.limiter.tab import Tab, label
-from redislimits.policy.amounts import Money, count, dollars, from_micro, to_micro
+from redislimits.limiter.waiting import checked_wait
+from redislimits.policy.amounts import Money, count, from_micro, to_micro
+from redislimits.policy.durations import Duration
 from redislimits.policy.readings import Spending
-from redislimits.policy.who import Id, Scopes
-from redislimits.pricing import Usage, estimate_tokens
+from redislimits.pricing import estimate_tokens
+
+log = logging.getLogger("redislimits")
+
+
+class State(enum.Enum):
+    NEW = "has not been admitted: enter it with `with`, or use limiter.begin()"
+    OPEN = "is open"
+    DETACHED = "was detached: use the turn that limiter.resume() gives"
+    SETTLED = "has settled: book later spend with limiter.charge()"
+
+
+class Terms(NamedTuple):
+    """What `begin` was asked for."""
+
+    models: Sequence[str | None] = (None,)  # in the order in which to try them
+    provider: str | None = None
+    prompt_tokens: int = 0
+    reserve: Amounts = NOTHING
+    cap: Cap | None = None
+    wait: float | None = None
+    message: bool = False
+    check: bool = True
 
 
 class BaseTurn:
     id: str
+    """The id of the turn's journal entries and events."""
     degraded = False
-    """Whether the turn was let through during an outage, with no check and no hold."""
+    """Whether the turn, or a step of it, was let through during an outage, with no check and no hold."""
+    max_output_tokens: int | None = None
+    """The output cap to send to the provider: what the budget could pay for, of what was asked."""
+    refusal: RedisLimitsError | None = None
+    """The latest error with which a metered client turned down a call in this turn."""
 
-    _began = 0
+    _state = State.NEW
+    _renewed_since = 0
     _due = 0.0
-    _admitted = _settled = _unreadable = _unread = _ledger_unknown = False
-    _tool_calls = 0
-    _least_usd = 0  # what the caller said it cost, beside usage that could not be read
-    _result: Spending | None = None
+    _has_warned = _ledger_unknown = False
+    _blocks: tuple[Block, ...] = ()
+    _result: Callable[[], Steps[Spending | None]] | Spending | None = None  # or how to read it
 
-    def __init__(
-        self,
-        keeper: Keeper,
-        user: Id | None,
-        chat: Id | None,
-        scopes: Scopes | None,
-        model: str | None,
-        provider: str | None,
-        prompt: object,
-        reserve_usd: Money,
-        reserve_tokens: int,
-        message: bool,
-        check: bool,
-    ) -> None:
-        if not (isinstance(message, bool) and isinstance(check, bool)):
-            raise TypeError("message and check must be True or False")
+    def __init__(self, runtime: Runtime, caller: Caller, terms: Terms) -> None:
         self.id = new_id()
-        self._keeper, self._desk, self._wire = keeper, keeper.desk, keeper.desk.ledger.wire
-        self._caller = Caller(self._desk.policy, user, chat, scopes, spends=True)
-        self._tab = self._desk.tab(label(model, "model"), label(provider, "provider"))
-        self._prompt_tokens = 0 if prompt is None else estimate_tokens(prompt)
-        self._reserve_usd = to_micro(dollars(reserve_usd, "reserve_usd"))
-        self._reserve_tokens = count(reserve_tokens, "reserve_tokens")
-        self._message, self._check = message and check, check
-        most = self._desk.policy.rules.max_cost_usd
-        self._ceiling = None if most is None else to_micro(most)
-        self._metering: list[Metered] = []
-        self._serials = itertools.count(1)
+        self._runtime, self._engine, self._wire = runtime, runtime.engine, runtime.engine.ledger.wire
+        self._caller, self._terms = caller, terms
+        self._recording = Recording(self._engine.spend(terms.models[0], terms.provider), terms.prompt_tokens)
         self._lock = threading.RLock()
+        self._hold = Hold(runtime, caller, self._recording, self._lock, terms.message, terms.check)
+        most = self._engine.policy.rules.max_cost_usd
+        self._ceiling = None if most is None else to_micro(most)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.id} user={self._caller.user!r} cost_usd={self.cost_usd}>"
 
     @property
+    def model(self) -> str | None:
+        """The model that was admitted: the one asked for, or one of its `fallback`."""
+        return self._recording.spend.model
+
+    @property
     def cost_usd(self) -> Decimal:
         """What the turn has cost so far, with an estimate for any stream that is still running."""
-        return from_micro(self._so_far().totals()[0])
+        return from_micro(self._so_far().totals().usd)
 
     @property
     def tokens(self) -> int:
-        return self._so_far().totals()[1]
+        """The turn's input and output tokens so far."""
+        return self._so_far().totals().tokens
 
     @property
     def remaining_usd(self) -> Decimal | None:
         """What is left of the turn's own cost ceiling, if it has one."""
-        return (
-            None if self._ceiling is None else from_micro(max(0, self._ceiling - self._so_far().totals()[0]))
-        )
+        if self._ceiling is None:
+            return None
+        return from_micro(max(0, self._ceiling - self._so_far().totals().usd))
 
     @property
     def should_wrap_up(self) -> bool:
         """Whether the agent should make one last step, without tools."""
-        most = self._desk.policy.rules.max_tool_calls
-        return self.remaining_usd == 0 or (most is not None and self._tool_calls >= most)
+        most = self._engine.policy.rules.max_tool_calls
+        return self.remaining_usd == 0 or (most is not None and self._recording.tool_calls >= most)
 
     @property
     def cost_unknown(self) -> bool:
@@ -105,187 +128,320 @@ class BaseTurn:
         kind: str = "reply",
     ) -> None:
         """Add one step, with no I/O: a provider's response, a `Usage`, or a flat cost in `usd`."""
-        model, provider, kind = (
-            label(model, "model"),
-            label(provider, "provider"),
-            label(kind, "kind") or "reply",
-        )
-        calls = None if tool_calls is None else count(tool_calls, "tool_calls")
+        model, provider = label(model, "model"), label(provider, "provider")
+        kind = label(kind, "kind") or "reply"
+        tool_calls = None if tool_calls is None else count(tool_calls, "tool_calls")
         with self._lock:
             self._require_open()
-            read = None
-            if usage is not None or (usd is None and calls is None):
-                try:
-                    read = Usage.from_response(usage)
-                except (TypeError, ValueError):
-                    self._unreadable = True  # the answer was given, so it must still be paid for
-                    if usd is not None:
-                        stated = self._tab.totals()[0] + to_micro(dollars(usd))
-                        self._least_usd = max(self._least_usd, stated)
-                    raise
-            if read is not None or usd is not None:
-                self._tab.add(self._tab.price(read, model, provider, usd, kind))
-            self._tool_calls += (read.tool_calls if read else 0) if calls is None else calls
+            self._recording.record(usage, model, provider, usd, tool_calls, kind)
+
+    @contextlib.contextmanager
+    def activate(self) -> Iterator[Self]:
+        """Make this the turn that metered clients bill, without settling it: for generators and threads."""
+        block = Block(self._runtime, self)
+        try:
+            yield self
+        finally:
+            block.end()
 
     def _require_open(self) -> None:
-        if self._settled:
-            raise TurnClosed("this turn has settled: book later spend with limiter.charge()")
-        if not self._admitted:
-            raise TurnClosed("this turn has not been admitted: enter it with `with`, or use limiter.begin()")
+        if self._state is not State.OPEN:
+            raise TurnClosed(f"this turn {self._state.value}")
+
+    def _so_far(self) -> Spend:
+        with self._lock:
+            return self._recording.so_far()
+
+    # Admission
+
+    def _enter(self) -> None:
+        self._blocks += (Block(self._runtime, self),)
+
+    def _admit(self) -> Steps[None]:
+        if self._state is State.NEW:
+            yield from self._observed(self._admit_any, self._terms.wait)
+        self._require_open()
+
+    def _observed(self, attempt: Callable[[], Steps[T]], wait: float | None) -> Steps[T]:
+        observer = self._engine.observer
+        try:
+            return (
+                yield from self._runtime.waiters.patiently(self._caller, attempt, wait) if wait else attempt()
+            )
+        except LimitExceeded as refusal:
+            if observer:
+                observer.refused(refusal)
+            raise
+        except LedgerUnavailable:
+            if observer:
+                observer.unavailable()
+            raise
+
+    def _admit_any(self) -> Steps[None]:
+        """Tries each model in turn, for as long as it is a window that refuses."""
+        terms, refusals = self._terms, list[LimitExceeded]()
+        first, prompt_tokens = self._recording.spend, terms.prompt_tokens if terms.cap else 0
+        choices = []
+        for model in terms.models:  # all are sized first, so that one with no price shows at once
+            spend = first if model == first.model else self._engine.spend(model, first.seller(model, None))
+            choices.append(
+                (spend, size(self._engine, terms.reserve, model, spend.provider, prompt_tokens, terms.cap))
+            )
+        for self._recording.spend, ask in choices:
+            try:
+                self.max_output_tokens = cap = yield from self._take_hold(ask)
+            except LimitExceeded as refusal:
+                refusals.append(refusal)
+                if refusal.window_id is None:
+                    break
+            else:
+                self._hold.keep(ask, ask.held(cap))
+                return (yield from self._even_out())
+            finally:
+                if self._state is State.NEW:
+                    self._recording.spend = first
+        raise min(refusals, key=lambda each: (each.window_id is not None, each.retry_after or float("inf")))
+
+    def _take_hold(self, ask: Ask) -> Steps[int | None]:
+        """Opens the turn, and returns the output cap that it was granted."""
+        engine, cap = self._engine, ask.most
+        if engine.policy.windows:
+            try:
+                yield from engine.look_up_ceilings(self._caller)
+            except Exception:
+                if self._terms.check:
+                    raise
+            try:
+                admission = yield from admit(
+                    self._runtime, self._caller, ask.windows, self._hold.admit(self.id, ask)
+                )
+            except BaseException as error:
+                self.id = new_id()  # the old id may be aborted, which bars any later write under it
+                if not (isinstance(error, LedgerUnavailable | TurnClosed) and self._runs_in_outage):
+                    raise
+                self.degraded, self._hold.began = True, engine.ledger.now()
+            else:
+                cap = self._open(admission)
+        self._state = State.OPEN
+        if engine.observer:
+            engine.observer.admitted(self.degraded)
+        return cap
+
+    def _open(self, admission: Admission) -> int | None:
+        left = admission.dollars_left
+        if left is not None and self._terms.check and self._engine.policy.rules.overrun == "stop":
+            self._ceiling = left if self._ceiling is None else min(left, self._ceiling)
+        self._ledger_unknown, self._hold.began = admission.cost_unknown, admission.began
+        self._hold.holds_too_much, self._hold.lacks_spend = admission.holds_too_much, admission.lacks_spend
+        self._watch(admission.began)
+        return admission.cap
+
+    def _watch(self, since: int) -> None:
+        self._renewed_since, self._hold.is_held = since, True
+        self._runtime.renewer.watch(self)
+
+    @property
+    def _runs_in_outage(self) -> bool:
+        return not self._terms.check or self._engine.policy.options.on_outage == "admit"
+
+    def _even_out(self) -> Steps[None]:
+        """Brings hash slots into line, once what was granted is noted. Spend can wait for the background."""
+        if self._hold.holds_too_much:
+            yield from self._checkpoint()
+        elif self._hold.lacks_spend:
+            self._runtime.renewer.watch(self, at_once=True)
+
+    # Steps
 
     def _meter(
         self, wrap: Callable[..., T], model: str | None, provider: str | None, prompt: object, kind: str
     ) -> T:
-        tokens = self._prompt_tokens if prompt is None else estimate_tokens(prompt)
+        tokens = self._terms.prompt_tokens if prompt is None else estimate_tokens(prompt)
         metered = Metered(
             tokens, label(model, "model"), label(provider, "provider"), label(kind, "kind") or "reply"
         )
         with self._lock:
             self._require_open()
-            stream = wrap(metered, self._end_metering)  # first, in case it is no stream at all
-            self._metering.append(metered)
+            stream = wrap(metered, self._end_stream)  # first, in case it is no stream at all
+            self._recording.streams.append(metered)
         return stream
 
-    def _end_metering(self, metered: Metered, finished: bool) -> None:
+    def _end_stream(self, metered: Metered, finished: bool) -> None:
         with self._lock:
-            if metered in self._metering:
-                self._metering.remove(metered)
-                usage = metered.add_to(self._tab, finished)
-                self._tool_calls += usage.tool_calls if usage else 0
-                self._unreadable |= usage is None and (finished or metered.meter.seen)
+            self._recording.end_stream(metered, finished)
 
-    def _so_far(self) -> Tab:
-        with self._lock:
-            tab = self._tab.copy()
-            for metered in self._metering:
-                metered.add_to(tab, finished=False)
-        return tab
+    def _reserve(
+        self,
+        usd: Money,
+        tokens: int,
+        model: str | None,
+        provider: str | None,
+        prompt: object,
+        max_output_tokens: int | None,
+        wait: Duration | None,
+    ) -> Steps[int | None]:
+        spend, seconds = self._recording.spend, checked_wait(wait)
+        model = label(model, "model") or spend.model
+        provider, cap = (
+            spend.seller(model, label(provider, "provider")),
+            checked_cap(self._engine, max_output_tokens),
+        )
+        ask = size(self._engine, checked_amounts(usd, tokens), model, provider, estimate_tokens(prompt), cap)
 
-    def _or_estimate(self, tab: Tab) -> Tab:
-        if not tab.steps and self._prompt_tokens:
-            tab.add(tab.estimate(self._prompt_tokens))
-        return tab
+        def keep(held: Amounts) -> None:
+            self._hold.keep(ask, held, on_top=True)
+            spend.asked = model
 
-    def _admit(self) -> Steps[None]:
-        if self._settled:
+        return self._observed(lambda: self._raise_hold(ask, keep), seconds)
+
+    def _raise_hold(
+        self, ask: Ask, granted: Callable[[Amounts], None], call: ModelCall | None = None
+    ) -> Steps[int | None]:
+        """`granted` is told what is now held for this step, before the turn's next reservation is made."""
+        with self._hold.in_line() as wait_in_line:
+            yield from wait_in_line
             self._require_open()
-        if self._admitted:
-            return
-        desk, tab = self._desk, self._tab
-        if desk.policy.priced and tab.model:
-            desk.pricer.require(((tab.provider, tab.model),))
-        if desk.policy.windows:
-            try:
-                yield from desk.look_up_ceilings(self._caller)
-            except Exception:
-                if self._check:
+            cap = ask.most
+            if self._engine.policy.windows:
+                try:
+                    cap = (yield from self._hold.raise_by(self.id, ask, call)).cap
+                except LimitExceeded:
+                    yield from self._even_out()
                     raise
-            try:
-                yield from self._take_hold()
-            except LimitExceeded as refusal:
-                if desk.observer:
-                    desk.observer.refused(refusal)
-                raise
-            except LedgerUnavailable:
-                if self._check and desk.policy.options.on_outage == "refuse":
-                    if desk.observer:
-                        desk.observer.unavailable()
-                    raise
-                self.degraded, self._began = True, desk.ledger.now()
-        self._admitted = True
-        if desk.observer:
-            desk.observer.admitted(self.degraded)
+                except LedgerUnavailable:
+                    if not self._runs_in_outage:
+                        raise
+                    self.degraded = True
+                else:
+                    if not self._hold.is_held:
+                        self._watch(self._hold.began)
+            with self._lock:
+                self._require_open()
+                granted(ask.held(cap))
+        yield from self._even_out()
+        return cap
 
-    def _take_hold(self) -> Steps[None]:
-        request: dict[str, Any] = {"id": self.id, "usd": self._reserve_usd}
-        if self._reserve_tokens:
-            request["tokens"] = self._reserve_tokens
-        if self._prompt_tokens:
-            request["spend"] = self._or_estimate(self._tab.copy()).entries()
-        if self._caller.chat_text is not None:
-            request["chat"] = self._caller.chat_text
-        if not self._message:
-            request["no_message"] = True
-        if not self._check:
-            request["unchecked"] = True
-        try:
-            admitted = yield from admit(self._desk, self._keeper.backlog, self._caller, request)
-        except BaseException:
-            self.id = new_id()  # the old id may be aborted, which bars any later write under it
-            raise
-        self._began, left, self._ledger_unknown, split = admitted
-        if left is not None and self._check and self._desk.policy.rules.overrun == "stop":
-            self._ceiling = left if self._ceiling is None else min(left, self._ceiling)
-        self._keeper.watch(self, at_once=split and self._prompt_tokens > 0)
+    def _open_call(self, call: ModelCall, wait: float | None) -> Steps[int | None]:
+        """Holds for one call of a metered client, admitting the turn if it is new. Returns its output cap."""
+        recording = self._recording
+        provider = recording.spend.seller(call.model, call.provider)
+        ask = size(self._engine, NOTHING, call.model, provider, call.prompt_tokens, call.cap)
+
+        def start(held: Amounts) -> None:
+            call.held, call.windows = held, ask.windows
+            recording.calls.append(call)
+            self._hold.keep(ask, NOTHING)
+
+        def admit_with_call() -> Steps[int | None]:
+            recording.calls.append(call)  # so that a lapse bills its prompt
+            try:
+                cap = yield from self._take_hold(ask)
+            finally:
+                recording.calls.remove(call)
+            start(ask.held(cap))
+            yield from self._even_out()
+            return cap
+
+        recording.made_calls = True
+        is_new = self._state is State.NEW
+        return self._observed(admit_with_call if is_new else lambda: self._raise_hold(ask, start, call), wait)
+
+    def _close_call(self, call: ModelCall, outcome: Outcome) -> None:
+        """It does no I/O. What a call costs beyond what its turn settled with is booked later."""
+        with self._lock:
+            excess = self._recording.end_call(call, outcome)
+        if excess and excess.steps and self._engine.policy.windows:
+            request = self._caller.request(new_id()) | {
+                "label": self.id,
+                "began": self._hold.began,
+                "quiet": True,
+            }
+            self._runtime.booker.book_later(
+                write_of(self._engine, self._caller, calls.CHARGE, request, excess)
+            )
+
+    def _successor(self) -> Self:
+        """A new turn, with no message, for a call that comes after this one has ended."""
+        old = self._caller
+        caller = Caller(old.policy, old.user, old.chat, old.scopes, old.tags, spends=True)
+        return type(self)(self._runtime, caller, Terms(check=self._terms.check))
+
+    # Renewal
 
     @property
     def _has_spend(self) -> bool:
-        return bool(self._tab.steps or self._metering)
+        return self._recording.has_spend
+
+    def _next_checkpoint(self) -> renewal.Checkpoint | None:
+        with self._lock:
+            is_held = self._state is State.OPEN and self._hold.is_held
+            return self._hold.checkpoint(self.id) if is_held else None
 
     def _checkpoint(self) -> Steps[None]:
         """An outage is not an error here: the next checkpoint, or the settle, makes up for it."""
-        if self._settled or self.degraded or not (self._admitted and self._desk.policy.windows):
-            return
-        with self._lock:
-            tab, serial = self._or_estimate(self._so_far()), next(self._serials)
-        usd, tokens = tab.totals()
-        request: dict[str, Any] = {"id": self.id, "serial": serial}
-        request |= {"usd": max(usd, self._reserve_usd), "tokens": max(tokens, self._reserve_tokens)}
-        if tab.steps:
-            request["spend"] = tab.entries()
+        for _, error in (yield from renewal.checkpoint(self._engine, [self])):
+            if isinstance(error, LedgerError):
+                raise error
 
-        def save(parts: list[Part]) -> Steps[None]:
-            for part in reversed(parts):
-                with contextlib.suppress(LedgerUnavailable):
-                    reply = yield from self._desk.ledger.run("checkpoint", part, request)
-                    self._desk.announce(self._caller, part, reply)
+    def _lost_hold(self) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "Turn %s of user %r lost its hold while it was running, so ceilings may have been passed "
+                "meanwhile. Its lease was not renewed in time, or Redis lost it.",
+                self.id, self._caller.user,
+            )  # fmt: skip
 
-        yield from self._desk.over_parts(self._caller, save)
+    # Settling
 
-    def _close_tab(self, failed: bool, cancel: bool) -> None:
-        """No answer is free: stand in for whatever was not reported."""
-        for metered in self._metering[:]:
-            metered.missed = not (metered.meter.seen or failed or cancel)
-            if cancel and not metered.meter.seen:
-                self._metering.remove(metered)
-            else:
-                self._end_metering(metered, finished=False)
-        if cancel:
-            return
-        if self._unreadable or not (self._tab.steps or failed):
-            usd = max(self._reserve_usd, self._least_usd)
-            self._tab.top_up(self._prompt_tokens, usd, self._reserve_tokens)
-        else:
-            self._or_estimate(self._tab)
+    def _exit(self, error: BaseException | None) -> Steps[None]:
+        """Settles without the readings, which nobody sees when a `with` block ends."""
+        if self._blocks:
+            block, self._blocks = self._blocks[-1], self._blocks[:-1]
+            block.end()
+        if self._state is State.OPEN:
+            yield from self._settle(calls.SETTLE, error, quiet=True)
 
     def _settle(
-        self, *, failed: bool = False, cancel: bool = False, quiet: bool = False
+        self,
+        operation: calls.Operation[calls.Book, calls.Booked],
+        error: BaseException | None = None,
+        *,
+        quiet: bool = False,
     ) -> Steps[Spending | None]:
-        """`quiet` skips the readings, which nobody sees when a `with` block ends."""
         with self._lock:
-            again = self._settled
-            if not again:
+            if is_first := self._state is not State.SETTLED:
                 self._require_open()
-                self._close_tab(failed, cancel)
-                self._settled = True
-        if again:
-            if self._unread and not quiet:
-                with contextlib.suppress(LedgerUnavailable):
-                    self._result, self._unread = (yield from self._desk.read(self._caller)), False
-            return self._result
-        self._keeper.turns.pop(self.id, None)
-        if not self._desk.policy.windows:
-            self._result = Spending(self._desk.policy, (), False)
-            return self._result
-        request: dict[str, Any] = {"id": self.id, "spend": self._tab.entries(), "began": self._began}
-        if self._caller.chat_text is not None:
-            request["chat"] = self._caller.chat_text
-        if cancel:
-            request["cancel"] = True
-        elif self._message:
+                is_free = operation is calls.CANCEL or was_turned_down(error)
+                self._recording.stop_steps(expects_chunks=not (error or is_free), keeps_unread=not is_free)
+                if operation is not calls.CANCEL and not (is_free and self._recording.unread is None):
+                    self._recording.stand_in(self._hold.reserved, failed=error is not None)
+                self._state = State.SETTLED
+        if is_first:
+            yield from self._book(operation, quiet)
+        elif callable(self._result):
+            with contextlib.suppress(LedgerUnavailable):
+                self._result = yield from self._result()
+        return None if callable(self._result) else self._result
+
+    def _book(self, operation: calls.Operation[calls.Book, calls.Booked], quiet: bool) -> Steps[None]:
+        engine, caller, spend = self._engine, self._caller, self._recording.spend
+        self._runtime.renewer.release(self)
+        if not engine.policy.windows:
+            self._result = Spending(engine.policy, ())
+            return
+        request = caller.request(self.id)
+        request["began"] = self._hold.began
+        if self._terms.message and operation is calls.SETTLE:
             request["message"] = True
         if quiet:
             request["quiet"] = True
-        result = yield from self._keeper.backlog.book(self._caller, request)
-        self._result, self._unread = None if quiet else result, quiet and result is not None
-        return self._result
+        write = write_of(engine, caller, operation, request, spend, self._hold.windows)
+        if (yield from self._runtime.booker.book(write)):
+            for_model = engine.model_windows.of(self.model)
+            if quiet:
+                self._result = lambda: reading.spending(engine, caller, for_model)
+            elif write.answers:
+                self._result = Spending(engine.policy, write.answers, for_model)
+            if write.was_lost and self._hold.is_held:
+                self._lost_hold()

@@ -1,17 +1,49 @@
-"""Where days, weeks and months begin in a time zone. Instants are epoch milliseconds."""
+"""Where calendar and billing periods begin in a time zone. Instants are epoch milliseconds."""
 
-from dataclasses import dataclass
-from datetime import UTC, date, datetime, timedelta
+from calendar import monthrange
+from dataclasses import dataclass, replace
+from datetime import UTC, date, datetime, time, timedelta
+from typing import TypeAlias
 from zoneinfo import ZoneInfo, available_timezones
 
 from redislimits.policy.durations import DAY, MILLISECOND
 
+Anchor: TypeAlias = date | datetime
+
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_MEAN_LENGTHS = {"day": DAY, "week": 7 * DAY, "month": 146_097 * DAY // 4800}
+_DAYS = {"day": 1, "week": 7}
+_MONTHS = {"month": 1, "quarter": 3, "year": 12}
+_MEAN_MONTH = 146_097 * DAY // 4800
+_YEARS = range(1900, 9000)
 
 
 def to_datetime(instant: int) -> datetime:
     return _EPOCH + instant * MILLISECOND
+
+
+def to_instant(value: object, name: str) -> int:
+    """Check an aware datetime."""
+    if not isinstance(value, datetime):
+        raise TypeError(f"{name} must be a datetime with a time zone, got {type(value).__name__}")
+    if value.utcoffset() is None:
+        raise ValueError(f"{name} {value} has no time zone: add one, such as tzinfo=UTC")
+    return (value - _EPOCH) // MILLISECOND
+
+
+def checked_anchor(value: object) -> Anchor | None:
+    if isinstance(value, str):
+        try:
+            text = value.strip()
+            value = date.fromisoformat(text) if len(text) <= 10 else datetime.fromisoformat(text)
+        except ValueError:
+            raise ValueError(f"anchor must be a date such as 2026-01-31, got {text[:100]!r}") from None
+    if not isinstance(value, date | None):
+        raise TypeError(f"anchor must be a date or a datetime with a time zone, got {type(value).__name__}")
+    if isinstance(value, datetime):
+        to_instant(value, "anchor")
+    if value and value.year not in _YEARS:
+        raise ValueError(f"anchor must be in the years {_YEARS[0]} to {_YEARS[-1]}, got {value}")
+    return value
 
 
 def zone_name(value: object) -> str:
@@ -32,24 +64,42 @@ def zone_name(value: object) -> str:
 
 @dataclass(frozen=True)
 class Periods:
+    """Periods are counted from an origin on the local clock, so they keep its time of day all year."""
+
     unit: str
     time_zone: str
     week_starts_on: int = 1
+    anchor: int | date | None = None  # an instant, or a day
+
+    def anchored(self, anchor: Anchor | None) -> "Periods":
+        return replace(self, anchor=to_instant(anchor, "anchor") if isinstance(anchor, datetime) else anchor)
 
     @property
     def mean_length(self) -> int:
-        return _MEAN_LENGTHS[self.unit]
+        return _DAYS[self.unit] * DAY if self.unit in _DAYS else _MONTHS[self.unit] * _MEAN_MONTH
 
     def start(self, instant: int, later: int = 0) -> int:
         """The start of the period that is `later` periods after the one around `instant`."""
+        origin = self._origin()
+        number = (instant - to_instant(origin, "anchor")) // self.mean_length
+        while self._start(origin, number) > instant:
+            number -= 1
+        while self._start(origin, number + 1) <= instant:
+            number += 1
+        return self._start(origin, number + later)
+
+    def _origin(self) -> datetime:
         zone = ZoneInfo(self.time_zone)
-        day = to_datetime(instant).astimezone(zone).date()
-        if self.unit == "month":
-            year, month = divmod(day.year * 12 + day.month - 1 + later, 12)
-            day = date(year, month + 1, 1)
-        elif self.unit == "week":
-            day += timedelta(days=7 * later - (day.isoweekday() - self.week_starts_on) % 7)
+        if isinstance(self.anchor, int):
+            return to_datetime(self.anchor).astimezone(zone)
+        plain = date(2024, 1, self.week_starts_on if self.unit == "week" else 1)  # the 1st was a Monday
+        return datetime.combine(self.anchor or plain, time(), zone)
+
+    def _start(self, origin: datetime, number: int) -> int:
+        """A time of day that is repeated counts the first time. One that is skipped moves on by the jump."""
+        if self.unit in _DAYS:
+            start = origin + timedelta(days=_DAYS[self.unit] * number)
         else:
-            day += timedelta(days=later)
-        # Where midnight is skipped or repeated, fold=0 gives the day's first instant.
-        return (datetime(day.year, day.month, day.day, tzinfo=zone) - _EPOCH) // MILLISECOND
+            year, month = divmod(origin.year * 12 + origin.month - 1 + _MONTHS[self.unit] * number, 12)
+            start = origin.replace(year, month + 1, min(origin.day, monthrange(year, month + 1)[1]), fold=0)
+        return ((start if number else origin) - _EPOCH) // MILLISECOND

@@ -90,6 +90,7 @@ class Options(Validated):
     journal_max: Annotated[StrictInt, Field(ge=1, le=2**31)] | None
     namespace: Annotated[str, parsed_by(namespace)]
     clock: Callable[[], float] | None
+    feed_for: Annotated[timedelta, _span("feed_for")] | None
 
     def __init__(self, /, **fields: Any) -> None:  # fields go in as they are typed, and come out parsed
         super().__init__(**fields)

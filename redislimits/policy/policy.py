@@ -6,12 +6,11 @@ from typing import Any
 
 from redislimits.errors import ConfigError, InvalidWindow, Unit
 from redislimits.policy import amounts
-from redislimits.policy.calendar import Periods
-from redislimits.policy.durations import HOUR, MILLISECOND
+from redislimits.policy.durations import HOUR
 from redislimits.policy.options import BUDGET_SCOPES, Options
 from redislimits.policy.rules import TurnRules
 from redislimits.policy.validation import suggestion
-from redislimits.policy.windows import UNITS, Calendar, Timed, Total, Window
+from redislimits.policy.windows import UNITS, Calendar, Shape, Total, Window
 
 BUILT_IN_SCOPES = ("user", "chat", "service")
 
@@ -23,37 +22,54 @@ class Spec:
     id: str
     scope: str
     kind: str
-    period: str
-    width: int | None
-    periods: Periods | None
+    shape: Shape
     time_zone: str
     ceilings: Mapping[Unit, Any]
     carry: bool
     enforce: bool
+    credits: bool
+    models: tuple[str, ...] | None
+
+    @property
+    def period(self) -> str:
+        return self.shape.period
 
     @property
     def hours(self) -> float | None:
-        if self.width is None:
-            return None
-        return self.width // HOUR if self.width % HOUR == 0 else self.width / HOUR
+        width = self.shape.width
+        return width and (width // HOUR if width % HOUR == 0 else width / HOUR)
+
+    @property
+    def subject(self) -> str:
+        """A window for some models counts and holds apart from the others, as a subject of its own."""
+        return f"models:{self.id}" if self.models else self.scope
 
 
 def _spec(window: Window, time_zone: str) -> Spec:
-    period, width, periods = "none", None, None
-    if isinstance(window, Timed):
-        period, width = window.kind, window.duration // MILLISECOND
-    elif isinstance(window, Calendar):
-        period, time_zone = window.unit, window.time_zone or time_zone
-        periods = Periods(window.unit, time_zone, window.week_starts_on)
-    ceilings = {
-        unit: value if callable(value) else amounts.ceiling(value, unit)
-        for unit in UNITS
-        if (value := getattr(window, unit)) is not None
-    }
+    shape = window._shape(time_zone)
     return Spec(
-        window.id, window.scope, window.kind, period, width, periods, time_zone, ceilings,
-        window.carry_overrun, window.enforce,
-    )  # fmt: skip
+        id=window.id,
+        scope=window.scope,
+        kind=window.kind,
+        shape=shape,
+        time_zone=shape.periods.time_zone if shape.periods else time_zone,
+        ceilings={
+            unit: value if callable(value) else amounts.ceiling(value, unit)
+            for unit in UNITS
+            if (value := getattr(window, unit)) is not None
+        },
+        carry=window.carry_overrun,
+        enforce=window.enforce,
+        credits=window.credits,
+        models=window.models,
+    )
+
+
+def _credit_scope(windows: tuple[Spec, ...]) -> str | None:
+    scopes = sorted({window.scope for window in windows if window.credits})
+    if len(scopes) > 1:
+        raise InvalidWindow(f"credits belong to one scope, but windows of {scopes} take them: choose one")
+    return scopes[0] if scopes else None
 
 
 def budget_ceilings(budget: object) -> dict[str, int | None]:
@@ -111,11 +127,14 @@ class Policy:
             for unit, value in window.ceilings.items()
             if callable(value)
         )
-        self.thresholds = tuple(sorted(set(options.thresholds))) if options.on_threshold else ()
+        self.anchored = tuple(window for window in self.windows if window.shape.anchor)
+        self.for_models = tuple(window for window in self.windows if window.models)
+        self.credit_scope = _credit_scope(self.windows)
+        is_heard = options.on_threshold or options.feed_for
+        self.thresholds = tuple(sorted(set(options.thresholds))) if is_heard else ()
+        self.limits_dollars = any("usd" in window.ceilings for window in self.windows)
         self.priced = (
-            any("usd" in window.ceilings for window in self.windows)
-            or self.rules.max_cost_usd is not None
-            or self.rules.min_remaining_usd > 0
+            self.limits_dollars or self.rules.max_cost_usd is not None or self.rules.min_remaining_usd > 0
         )
 
     def window(self, window_id: str) -> Spec:

@@ -1,8 +1,8 @@
 """What the ledger's rows mean: readings for people, and the refusal of a request."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from datetime import datetime
 from decimal import Decimal
 from functools import cached_property
@@ -45,61 +45,91 @@ class Row(NamedTuple):
 
 
 class Answer(NamedTuple):
-    """The rows that one script gave for its windows, and the time at which it ran."""
+    """What one script read, as lua/lib/readings.lua lays it out, with its windows and when it ran."""
 
     windows: Sequence[Spec]
+    now: int
     rows: Sequence[Sequence[Any]]
+    blocked: str | None  # the scope
+    credit: int | None  # the balance, where this script had the credits
+    running: int  # turns of its first subject
+
+
+class _Window(NamedTuple):
+    spec: Spec
+    row: Row
     now: int
 
+    @property
+    def wait(self) -> float:
+        """Milliseconds until spend stops blocking this window; infinite if it never does."""
+        row, periods = self.row, self.spec.shape.periods
+        if row.wait is None:
+            return math.inf
+        if not (periods and row.more_periods):
+            return row.wait
+        try:
+            return periods.start(self.now + row.wait, row.more_periods) - self.now
+        except (OverflowError, ValueError):  # the debt outlasts the calendar
+            return math.inf
 
-def _in_order(policy: Policy, answers: Iterable[Answer]) -> list[tuple[Spec, Row, int]]:
+
+def _in_order(policy: Policy, answers: Iterable[Answer]) -> list[_Window]:
     found = {
-        window: (window, Row(*row), answer.now)
+        spec.id: _Window(spec, Row(*row), answer.now)
         for answer in answers
-        for window, row in zip(answer.windows, answer.rows, strict=True)
+        for spec, row in zip(answer.windows, answer.rows, strict=True)
     }
-    return [found[window] for window in policy.windows if window in found]
+    return [found[spec.id] for spec in policy.windows if spec.id in found]
 
 
-def _wait(window: Spec, row: Row, now: int) -> float:
-    """Milliseconds until spend stops blocking this window; infinite if it never does."""
-    if row.wait is None:
-        return math.inf
-    if not (window.periods and row.more_periods):
-        return row.wait
-    try:
-        return window.periods.start(now + row.wait, row.more_periods) - now
-    except (OverflowError, ValueError):  # the debt outlasts the calendar
-        return math.inf
+def _blocked(answers: Iterable[Answer]) -> str | None:
+    """The user's own block is named first."""
+    scopes = [answer.blocked for answer in answers if answer.blocked]
+    return "user" if "user" in scopes else next(iter(scopes), None)
 
 
 def moment(instant: float | None) -> datetime | None:
     return None if instant is None or instant == math.inf else to_datetime(int(instant))
 
 
-def refusal(policy: Policy, answers: Sequence[Answer], blocked: bool) -> LimitExceeded:
-    time_zone, now = policy.options.time_zone, answers[0].now
-    if blocked:
-        return LimitExceeded("blocked", time_zone=time_zone)
-    full = [each for each in _in_order(policy, answers) if each[1].reason]
-    if not full:
-        return LimitExceeded(
-            "concurrency", retry_after=_SOON / 1000, resets_at=moment(now + _SOON), time_zone=time_zone
-        )
-    window, row, now = max(full, key=lambda each: (_wait(*each), -(each[1].reason or 0)))
-    wait = _SOON if row.reason == _ONLY_HOLDS else _wait(window, row, now)
-    exhausted = any(_REASONS[each[1].reason] == "exhausted" for each in full)
+def _window_refusal(window: _Window) -> LimitExceeded:
+    spec, row = window.spec, window.row
+    wait = _SOON if row.reason == _ONLY_HOLDS else window.wait
     return LimitExceeded(
-        reason="exhausted" if exhausted else "reserve",
-        window_id=window.id,
-        scope=window.scope,
+        reason=_REASONS[row.reason] or "reserve",
+        window_id=spec.id,
+        scope=spec.scope,
         unit=UNITS[(row.unit or 1) - 1],
         retry_after=None if wait == math.inf else wait / 1000,
-        resets_at=moment(now + wait),
-        period=window.period,
-        hours=window.hours,
-        time_zone=window.time_zone,
+        resets_at=moment(window.now + wait),
+        period=spec.period,
+        hours=spec.hours,
+        time_zone=spec.time_zone,
+        models=spec.models,
     )
+
+
+def refusals(policy: Policy, answers: Sequence[Answer], busy: bool) -> list[LimitExceeded]:
+    """Everything in a request's way: a block, full windows by longest wait, and running turns."""
+    time_zone, scope = policy.options.time_zone, _blocked(answers)
+    found = [LimitExceeded("blocked", scope=scope, time_zone=time_zone)] if scope else []
+    full = [window for window in _in_order(policy, answers) if window.row.reason]
+    found += map(_window_refusal, sorted(full, key=lambda window: (-window.wait, window.row.reason)))
+    if busy:
+        soon = moment(answers[0].now + _SOON)
+        found.append(
+            LimitExceeded("concurrency", retry_after=_SOON / 1000, resets_at=soon, time_zone=time_zone)
+        )
+    return found
+
+
+def refusal(policy: Policy, answers: Sequence[Answer], busy: bool) -> LimitExceeded:
+    """It names the window with the longest wait, and the gravest reason of any."""
+    first, *others = refusals(policy, answers, busy)
+    if first.window_id and any(other.reason == "exhausted" for other in others):
+        return replace(first, reason="exhausted")
+    return first
 
 
 @dataclass(frozen=True)
@@ -135,13 +165,14 @@ def _left(limit: int | None, used: int) -> int | None:
     return None if limit is None else max(0, limit - used)
 
 
-def _reading(window: Spec, row: Row, now: int, warn_at: float) -> Reading:
+def _reading(read: _Window, warn_at: float) -> Reading:
+    window, row, now = read
     pairs = (row.usd, row.limit_usd), (row.tokens, row.limit_tokens), (row.messages, row.limit_messages)
     share = max((spent / limit if limit else 1.0 for spent, limit in pairs if limit is not None), default=0.0)
     resets_at: float | None = row.ends
     # A first-use window that is closed has no end yet, even if its debt fills it.
-    if row.reason and (row.ends is not None or window.kind == "rolling"):
-        resets_at = now + _wait(window, row, now)
+    if row.reason and (row.ends is not None or window.shape.is_logged):
+        resets_at = now + read.wait
     remaining_usd = _left(row.limit_usd, row.usd + row.held_usd)
     return Reading(
         id=window.id,
@@ -171,43 +202,57 @@ def _reading(window: Spec, row: Row, now: int, warn_at: float) -> Reading:
 
 
 class Spending:
-    """Every window that applies to a caller, as it stood at one moment."""
+    """Every window that applies to a caller, as it stood at one moment. Index it by a window's id."""
 
-    def __init__(self, policy: Policy, answers: Sequence[Answer], blocked: bool) -> None:
+    def __init__(self, policy: Policy, answers: Sequence[Answer], for_model: Collection[str] = ()) -> None:
         # Most settles never look at their result, so readings are built on first use.
-        self._policy = policy
-        self._answers = answers
-        self.blocked = blocked
+        self._policy, self._answers = policy, answers
+        self._for_model = for_model  # the subjects of the windows that the caller's model matches
+
+    @property
+    def blocked(self) -> bool:
+        """Whether an operator has blocked the user, one of their scopes or the service."""
+        return _blocked(self._answers) is not None
+
+    @property
+    def credit_usd(self) -> Decimal | None:
+        """The balance of credits, which is below zero after an overdraft. None if no window takes them."""
+        return next((from_micro(each.credit) for each in self._answers if each.credit is not None), None)
 
     @cached_property
-    def _rows(self) -> list[tuple[Spec, Row, int]]:
+    def _rows(self) -> list[_Window]:
         return _in_order(self._policy, self._answers)
 
     @cached_property
     def windows(self) -> list[Reading]:
-        return [_reading(*each, self._policy.options.warn_at) for each in self._rows]
+        """A reading of each window, in the order in which they were declared."""
+        return [_reading(each, self._policy.options.warn_at) for each in self._rows]
+
+    def _is_enforced(self, reading: Reading) -> bool:
+        limits = reading.limit_usd, reading.limit_tokens, reading.limit_messages
+        return self._policy.by_id[reading.id].enforce and limits != (None, None, None)
 
     @cached_property
     def tightest(self) -> Reading | None:
         """The enforced window in the worst state, then with the longest wait, then the largest share."""
         ranked = [
-            (
-                (_STATES.index(reading.state), _wait(window, row, now) if row.reason else 0, reading.share),
-                reading,
-            )
-            for reading, (window, row, now) in zip(self.windows, self._rows, strict=True)
-            if window.enforce and (row.limit_usd, row.limit_tokens, row.limit_messages) != (None, None, None)
+            ((_STATES.index(reading.state), window.wait if window.row.reason else 0, reading.share), reading)
+            for reading, window in zip(self.windows, self._rows, strict=True)
+            if self._is_enforced(reading)
+            and (not window.spec.models or window.spec.subject in self._for_model)
         ]
         return max(ranked, key=lambda each: each[0])[1] if ranked else None
 
     @property
     def state(self) -> State:
+        """That of the tightest window, or "exhausted" while there is a block."""
         if self.blocked:
             return "exhausted"
         return self.tightest.state if self.tightest else "ok"
 
     @property
     def time_zone(self) -> str:
+        """The limiter's time zone, for display."""
         return self._policy.options.time_zone
 
     def __getitem__(self, window_id: str) -> Reading:
@@ -223,13 +268,20 @@ class Spending:
         return any(reading.id == window_id for reading in self.windows)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Spending) and (self.windows, self.blocked) == (other.windows, other.blocked)
+        names = ("windows", "blocked", "credit_usd")
+        return isinstance(other, Spending) and all(
+            getattr(self, each) == getattr(other, each) for each in names
+        )
 
     def __repr__(self) -> str:
         return f"Spending(state={self.state!r}, blocked={self.blocked}, windows={self.windows!r})"
 
+    def _uses_credits(self, reading: Reading) -> bool:
+        is_full = reading.limit_usd is not None and reading.spent_usd >= reading.limit_usd
+        return self._policy.by_id[reading.id].credits and is_full and (self.credit_usd or 0) > 0
+
     def _public(self, reading: Reading | None) -> dict[str, Any]:
-        return {
+        view: dict[str, Any] = {
             "state": reading.state if reading else "ok",
             "reason": reading and reading.reason,
             "windowId": reading and reading.id,
@@ -239,15 +291,32 @@ class Spending:
             "resetsAt": iso(reading.resets_at) if reading else None,
             "timeZone": self._policy.by_id[reading.id].time_zone if reading else self.time_zone,
         }
+        if reading and reading.scope != "user":
+            view["scope"] = reading.scope
+        if reading and (models := self._policy.by_id[reading.id].models):
+            view["models"] = list(models)
+        return view
+
+    def _public_window(self, reading: Reading) -> dict[str, Any]:
+        view = self._public(reading)
+        if not self._is_enforced(reading):  # one that is being tried out must not count down before users
+            view["enforced"] = False
+        elif reading.remaining_messages is not None:
+            view["remaining"] = reading.remaining_messages
+        if self._uses_credits(reading):
+            view["usingCredits"] = True
+        return view
 
     def public(self) -> dict[str, Any]:
         """The browser's view, ready for `json.dumps`. It has no dollar amount in it."""
         view = self._public(self.tightest)
-        if self.blocked:
+        if scope := _blocked(self._answers):
+            view.pop("scope", None)
             view |= {"state": "exhausted", "reason": "blocked", "resetsAt": None}
-        view["windows"] = [self._public(reading) for reading in self.windows]
-        for reading, shown in zip(self.windows, view["windows"], strict=True):
-            # A ceiling that is only being tried out must not count down in front of users.
-            if reading.remaining_messages is not None and self._policy.by_id[reading.id].enforce:
-                shown["remaining"] = reading.remaining_messages
+            view |= {} if scope == "user" else {"scope": scope}
+        if any(map(self._uses_credits, self.windows)):
+            view["usingCredits"] = True
+        if self._answers and self._answers[0].running:
+            view["pending"] = True
+        view["windows"] = [self._public_window(reading) for reading in self.windows]
         return view

@@ -23,6 +23,10 @@ class TurnRules(Validated):
     overrun: Annotated[Literal["finish", "stop"], BeforeValidator(lowered)] = "finish"
     max_concurrent: Annotated[_Count, Field(ge=1)] | None = None
     lease: Annotated[timedelta, parsed_by(lambda value: duration(value, "lease"))] = timedelta(minutes=1)
+    min_output_tokens: Annotated[_Count, Field(ge=1)] = 256
+    max_duration: Annotated[timedelta, parsed_by(lambda value: duration(value, "max_duration"))] | None = (
+        timedelta(hours=1)
+    )
 
     def __init__(
         self,
@@ -32,6 +36,9 @@ class TurnRules(Validated):
         overrun: Literal["finish", "stop"] = "finish",
         max_concurrent: int | None = None,
         lease: Duration = "1m",
+        *,
+        min_output_tokens: int = 256,
+        max_duration: Duration | None = "1h",
         **unknown: object,
     ) -> None:
         super().__init__(
@@ -41,5 +48,7 @@ class TurnRules(Validated):
             overrun=overrun,
             max_concurrent=max_concurrent,
             lease=lease,
+            min_output_tokens=min_output_tokens,
+            max_duration=max_duration,
             **unknown,
         )

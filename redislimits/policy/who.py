@@ -8,7 +8,10 @@ from uuid import UUID
 Id: TypeAlias = str | int | UUID
 Scopes: TypeAlias = Mapping[str, Id | None]
 
+Tags: TypeAlias = Mapping[str, Id]
+
 LONGEST_ID = 512
+MOST_TAGS = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,3 +40,13 @@ def identifier(value: object, name: str) -> str:
     if not fits:
         raise ValueError(f"{name} must be at most {LONGEST_ID} bytes")
     return text
+
+
+def checked_tags(tags: object) -> dict[str, str]:
+    if not isinstance(tags, Mapping):
+        raise TypeError(f"tags must be a mapping such as {{'feature': 'search'}}, got {type(tags).__name__}")
+    if len(tags) > MOST_TAGS:
+        raise ValueError(f"tags can be at most {MOST_TAGS}, got {len(tags)}")
+    return {
+        identifier(name, "a tag's name"): identifier(value, "a tag's value") for name, value in tags.items()
+    }

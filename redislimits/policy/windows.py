@@ -1,24 +1,49 @@
 """The four window shapes, as users declare them."""
 
 import re
-from collections.abc import Callable
-from datetime import timedelta
+from collections.abc import Callable, Sequence
+from datetime import date, datetime, timedelta
 from decimal import Decimal
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, TypeAlias, TypedDict, Unpack
+from typing import (
+    TYPE_CHECKING,
+    Annotated,
+    Any,
+    ClassVar,
+    Literal,
+    NamedTuple,
+    Self,
+    TypeAlias,
+    TypedDict,
+    Unpack,
+)
 
 from pydantic import BeforeValidator, Field, StrictBool, StrictInt, model_validator
 
 from redislimits.errors import ConfigError, InvalidWindow, Unit
 from redislimits.policy import amounts, durations
 from redislimits.policy.amounts import Money
-from redislimits.policy.calendar import zone_name
-from redislimits.policy.durations import Duration
+from redislimits.policy.calendar import Anchor, Periods, checked_anchor, zone_name
+from redislimits.policy.durations import MILLISECOND, Duration
 from redislimits.policy.validation import Validated, parsed_by
 from redislimits.policy.who import Who, identifier
 
 UNITS: tuple[Unit, ...] = ("usd", "tokens", "messages")
 
 CeilingFunction: TypeAlias = Callable[[Who], Any]
+
+_MOST_PATTERNS = 100
+
+
+class Shape(NamedTuple):
+    """What a kind of window tells the ledger and its readers."""
+
+    name: str  # of its counters: a window whose shape changes starts empty
+    period: str
+    width: int | None = None  # in milliseconds, if that is fixed
+    periods: Periods | None = None
+    anchor: Callable[[Who], Any] | None = None  # if the periods depend on the caller
+    is_logged: bool = False  # it reads the subject's log, and has no periods
+    is_lasting: bool = False  # its spend never ages out
 
 
 def _ceiling(unit: Unit) -> Any:
@@ -37,6 +62,24 @@ def _scope(value: object) -> str:
     return name.lower() if name.lower() in ("user", "chat", "service") else name
 
 
+def _patterns(value: object) -> tuple[str, ...]:
+    if not isinstance(value, list | tuple) or not value or not all(isinstance(each, str) for each in value):
+        raise ValueError("models must be a list of patterns, such as ['claude-opus-*', 'gpt-5*']")
+    if len(value) > _MOST_PATTERNS:
+        raise ValueError(f"models can have at most {_MOST_PATTERNS} patterns, got {len(value)}")
+    patterns = tuple(identifier(each.strip(), "models: a pattern") for each in value)
+    for pattern in patterns:
+        if pattern == "!" or pattern.endswith("/*"):
+            raise ValueError(
+                f"models: {pattern!r} names no model, as prefixes are ignored: write 'claude-*', say"
+            )
+    return patterns
+
+
+def _anchor(value: object) -> object:
+    return value if callable(value) else checked_anchor(value)
+
+
 def lowered(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
 
@@ -49,12 +92,15 @@ class Keywords(TypedDict, total=False):
     id: str | None
     carry_overrun: bool
     enforce: bool
+    models: Sequence[str] | None
+    credits: bool
 
 
 class Window(Validated):
     """What all shapes have in common: ceilings, a scope and an id."""
 
-    kind: ClassVar[str]
+    kind: ClassVar[str]  # the name of its module in lua/lib/windows
+    _has_next_period: ClassVar[bool] = False
     _fault: ClassVar[type[ConfigError]] = InvalidWindow
 
     usd: Annotated[Decimal | CeilingFunction | None, _ceiling("usd")] = None
@@ -64,6 +110,8 @@ class Window(Validated):
     id: Annotated[str, parsed_by(lambda value: identifier(value, "id"))] = ""
     carry_overrun: StrictBool = False
     enforce: StrictBool = True
+    models: Annotated[tuple[str, ...], parsed_by(_patterns)] | None = None
+    credits: StrictBool = False
 
     def __init__(self, /, **fields: Any) -> None:
         if fields.get("id") is None:
@@ -76,6 +124,9 @@ class Window(Validated):
     def _default_id(self, fields: dict[str, Any]) -> str:
         return self.kind
 
+    def _shape(self, time_zone: str) -> Shape:
+        raise NotImplementedError
+
     @classmethod
     def _label(cls, fields: dict[str, Any]) -> str:
         shape = fields.get("duration", fields.get("unit"))
@@ -87,9 +138,24 @@ class Window(Validated):
     def _check(self) -> Self:
         if self.usd is None and self.tokens is None and self.messages is None:
             raise ValueError("needs a ceiling: give usd=, tokens= or messages=")
-        if self.carry_overrun and self.kind not in ("first_use", "calendar"):
+        if self.carry_overrun and not self._has_next_period:
             raise ValueError("carry_overrun needs a next period: use it on FirstUse or Calendar")
+        if self.models and not self.id:
+            raise ValueError("a window for some models needs a name of its own: give id=")
+        if self.credits:
+            self._check_credits()
         return self
+
+    def _check_credits(self) -> None:
+        if self.usd is None:
+            raise ValueError("credits pay dollars: give usd=, which may be 0 for a prepaid product")
+        if self.scope == "chat":
+            raise ValueError("credits cannot belong to a chat: use the scope 'user' or one of your own")
+        if not self.enforce:
+            raise ValueError("credits need a ceiling that is enforced: remove enforce=False or credits=True")
+        if self.carry_overrun or self.models:
+            other = "carry_overrun" if self.carry_overrun else "models"
+            raise ValueError(f"credits cannot be combined with {other}: put that on another window")
 
 
 class Timed(Window):
@@ -101,11 +167,18 @@ class Timed(Window):
     def _default_id(self, fields: dict[str, Any]) -> str:
         return durations.short_form(fields["duration"])
 
+    def _shape(self, time_zone: str) -> Shape:
+        name = f"{self.kind}-{durations.short_form(self.duration)}"
+        return Shape(name, self.kind, self.duration // MILLISECOND)
+
 
 class Rolling(Timed):
     """Counts the charges of the last `duration`. It frees continuously and never resets."""
 
     kind = "rolling"
+
+    def _shape(self, time_zone: str) -> Shape:
+        return super()._shape(time_zone)._replace(is_logged=True)
 
     if TYPE_CHECKING:  # pydantic would have checkers infer one from the fields
 
@@ -116,6 +189,7 @@ class FirstUse(Timed):
     """Opens at the first turn or charge, and lapses `duration` later. The next use opens the next."""
 
     kind = "first_use"
+    _has_next_period = True
 
     if TYPE_CHECKING:  # pydantic would have checkers infer one from the fields
 
@@ -123,21 +197,42 @@ class FirstUse(Timed):
 
 
 class Calendar(Window):
-    """Counts this day, week or month, from local midnight. `week_starts_on`: 1 is Monday, 7 Sunday."""
+    """Counts this day, week, month, quarter or year, from local midnight.
+
+    `week_starts_on` is 1 for Monday and 7 for Sunday. `anchor` makes billing periods that run from a date,
+    an aware datetime, or what a function of `who` gives: either of those, or None for the plain calendar.
+    """
 
     kind = "calendar"
+    _has_next_period = True
 
-    unit: Annotated[Literal["day", "week", "month"], BeforeValidator(lowered)]
+    unit: Annotated[Literal["day", "week", "month", "quarter", "year"], BeforeValidator(lowered)]
     time_zone: Annotated[str, parsed_by(zone_name)] | None = None
     week_starts_on: Annotated[StrictInt, Field(ge=1, le=7)] = 1
+    anchor: Annotated[datetime | date | Callable[[Who], Any] | None, parsed_by(_anchor)] = None
 
     def __init__(
-        self, unit: str, time_zone: str | None = None, week_starts_on: int = 1, **keywords: Unpack[Keywords]
+        self,
+        unit: str,
+        time_zone: str | None = None,
+        week_starts_on: int = 1,
+        *,
+        anchor: Anchor | str | Callable[[Who], Any] | None = None,
+        **keywords: Unpack[Keywords],
     ) -> None:
-        super().__init__(unit=unit, time_zone=time_zone, week_starts_on=week_starts_on, **keywords)
+        super().__init__(
+            unit=unit, time_zone=time_zone, week_starts_on=week_starts_on, anchor=anchor, **keywords
+        )
 
     def _default_id(self, fields: dict[str, Any]) -> str:
         return self.unit
+
+    def _shape(self, time_zone: str) -> Shape:
+        periods = Periods(self.unit, self.time_zone or time_zone, self.week_starts_on)
+        name = f"{self.unit}{self.week_starts_on if self.unit == 'week' else ''}-{periods.time_zone}"
+        if callable(self.anchor):
+            return Shape(name, self.unit, periods=periods, anchor=self.anchor)
+        return Shape(name, self.unit, periods=periods.anchored(self.anchor))
 
 
 class Total(Window):
@@ -147,3 +242,6 @@ class Total(Window):
 
     def __init__(self, **keywords: Unpack[Keywords]) -> None:
         super().__init__(**keywords)
+
+    def _shape(self, time_zone: str) -> Shape:
+        return Shape(self.kind, "none", is_lasting=True)

@@ -3,8 +3,9 @@
 from typing import Any, Self
 
 from redislimits.errors import ConfigError
-from redislimits.ledger import keys
-from redislimits.ledger.ledger import FixedPlan, Job, Keys, Ledger, in_time, new_id
+from redislimits.ledger import calls, keys
+from redislimits.ledger.jobs import job_on
+from redislimits.ledger.ledger import Ledger, new_id
 from redislimits.ledger.steps import Steps
 from redislimits.ledger.wire import Wire
 from redislimits.ledger.wire_async import AsyncWire
@@ -32,39 +33,37 @@ class _Store:
             self._namespace = options.namespace(namespace)
         except ValueError as error:
             raise ConfigError(str(error)) from None
-        self._ledger = Ledger(wire, HOUR)
+        self._ledger = Ledger(wire, HOUR, in_outage="The store's calls raise until it is back.")
 
-    def _keys(self, key: str) -> list[str]:
+    def _keys(self, key: str) -> dict[str, str]:
         name = keys.store(self._namespace, identifier(key, "key"))
-        return [name + keys.RECEIPTS, name, name + keys.LOG]
+        return {"hash": name, "log": name + keys.LOG}
 
     def _charge(self, key: str, tokens: int, at: int, windows: Windows, cost: Cost) -> Steps[None]:
-        charge = contract.checked_charge(tokens, at, windows, cost)
-        plan = {
-            "width": charge.widest_rolling or False,
-            "buckets": [_shape("first_use", width) for width in charge.bucket_widths],
-            "span": max([charge.widest_rolling, *charge.bucket_widths]),
-            "dedupe": HOUR,
-        }
-        amounts = {"usd": charge.cost_micro_usd or 0, "tokens": charge.tokens, "messages": 0}
-        request = {
-            "id": new_id(),
-            "at": charge.at,
-            "amounts": amounts | {"unknown": int(charge.cost_unknown)},
-        }
-        reply = yield from self._ledger.run(
-            "store_charge", Job(FixedPlan(plan), Keys(self._keys(key))), request
+        charge, named = contract.checked_charge(tokens, at, windows, cost), self._keys(key)
+        job = job_on(
+            named | {"receipts": named["hash"] + keys.RECEIPTS},
+            width=charge.widest_rolling or False,
+            buckets=[_shape("first_use", width) for width in charge.bucket_widths],
+            span=max([charge.widest_rolling, *charge.bucket_widths]),
+            dedupe=HOUR,
         )
-        in_time(reply)
+        amounts = calls.StoreAmounts(
+            usd=charge.cost_micro_usd or 0, tokens=charge.tokens, messages=0, unknown=int(charge.cost_unknown)
+        )
+        yield from self._ledger.run(
+            calls.STORE_CHARGE, job, calls.StoreCharge(id=new_id(), at=charge.at, amounts=amounts)
+        )
 
     def _read(self, key: str, windows: Windows, now: int) -> Steps[list[StoreReading]]:
         now = contract.instant(now, "now")
         shapes = [_shape(window.kind, contract.width(window)) for window in contract.resolve_windows(windows)]
-        job = Job(FixedPlan({"windows": shapes}), Keys(self._keys(key)[1:]))
-        reply = yield from self._ledger.run("store_read", job, {"at": now})
+        rows = yield from self._ledger.run(
+            calls.STORE_READ, job_on(self._keys(key), windows=shapes), calls.StoreRead(at=now)
+        )
         return [
-            contract.reading(window, tokens, cost, unknown > 0, frees_at, now)
-            for window, (cost, tokens, unknown, frees_at) in zip(windows, reply[2], strict=True)
+            contract.reading(window, row.tokens, row.usd, row.unknown > 0, row.frees_at, now)
+            for window, row in zip(windows, rows, strict=True)
         ]
 
 

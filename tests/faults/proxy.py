@@ -4,7 +4,7 @@ import contextlib
 import socket
 import threading
 
-_SCRIPT_CALLS = (b"EVAL", b"EVALSHA")
+_SCRIPT_CALLS = (b"EVAL", b"EVALSHA", b"FCALL")
 
 
 def _read_frame(stream):

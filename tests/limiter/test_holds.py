@@ -97,7 +97,7 @@ def test_a_turn_that_was_dropped_or_is_an_hour_old_is_not_renewed(make, clock):
     clock.advance("1h")
     limiter.begin("anna", reserve_usd=1)
     gc.collect()
-    wait_until(lambda: not limiter._keeper.turns, "the keeper to let go")
+    wait_until(lambda: not limiter._runtime.renewer.turns, "the keeper to let go")
     clock.advance("60ms")
     assert limiter.spending("anna")["total"].held_usd == 0
     old.cancel()
@@ -138,13 +138,24 @@ def test_the_first_checkpoint_is_the_prompt_and_no_text_reaches_redis(make, cloc
     turn.settle(), quiet.settle()
 
 
-def test_lapsed_holds_are_booked_a_batch_at_a_time(make, clock):
-    dead, limiter = make(Total(usd=100)), make(Total(usd=100))
-    for _ in range(50):
-        dead.begin("anna", reserve_usd=1)
+@pytest.mark.parametrize("first_call", ["spending", "begin", "sized", "reserve"])
+def test_nobody_is_refused_by_lapsed_holds_however_many(make, clock, first_call):
+    window = Total(usd=70, scope="org")
+    dead, limiter, acme = make(window), make(window, turn=TurnRules(lease="1h")), {"org": "acme"}
+    running = limiter.begin("anna", scopes=acme)
+    for user in range(70):
+        dead.begin(user, scopes=acme, reserve_usd=1)
     dead.close()
     clock.advance("1m")
-    assert [limiter.spending("anna")["total"].held_usd for _ in range(3)] == [30, 10, 0]
+    if first_call == "spending":
+        assert limiter.spending(scopes=acme)["org-total"].held_usd == 0
+    elif first_call == "begin":
+        assert admits(limiter, scopes=acme, reserve_usd=70)
+    elif first_call == "sized":
+        turn = limiter.begin("anna", scopes=acme, model="m", reserve_usd=15, max_output_tokens=10**7)
+        assert turn.max_output_tokens == 10**7
+    else:
+        assert running.reserve(70) is None
 
 
 def test_closing_saves_what_open_turns_have_spent(make, clock):

@@ -24,7 +24,9 @@ def test_a_turn_is_two_script_calls_and_a_refusal_or_a_read_is_one(build, own_se
         own_server.client.config_resetstat()
         action()
         stats, reads = own_server.client.info("commandstats"), own_server.client.info("stats")
-        scripts = sum(stats[name]["calls"] for name in stats if name.startswith("cmdstat_eval"))
+        scripts = sum(
+            stats[name]["calls"] for name in stats if name.startswith(("cmdstat_eval", "cmdstat_fcall"))
+        )
         assert reads["total_reads_processed"] == scripts + 2  # nothing else was sent, bar our two INFOs
         return scripts
 

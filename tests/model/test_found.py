@@ -174,18 +174,13 @@ def test_a_settle_leaves_alone_a_leases_key_that_is_not_the_ledgers(make, server
     assert server.client.get(key) == "someone else's"
 
 
-def test_turns_take_the_shortcut_again_once_a_returned_message_is_old(make, server, clock):
-    def hashes_read():
-        return server.client.info("commandstats")["cmdstat_hgetall"]["calls"]
-
+def test_a_returned_message_stays_returned_as_it_ages(make, clock):
     limiter = make(Rolling("1m", messages=9))
     limiter.begin("anna").cancel()
-    for wait, is_short in ("59s", False), ("61s", True):
+    for wait in "59s", "61s":
         clock.advance(wait)
-        before = hashes_read()
         with limiter.turn("anna") as turn:
             turn.record(Usage(1))
-        assert (hashes_read() == before) == is_short
         assert limiter.spending("anna")["1m"].spent_messages == 1
 
 

@@ -13,9 +13,6 @@ MUST_COME_UP = [
     "read: a day that is not 24 hours long",
     "refused: reserve",
     "settled after its estimate was billed",
-    "shortcut: admitted",
-    "shortcut: turn ended: leave",
-    "shortcut: turn ended: settle",
     "threshold events",
     "wait: admitted at its end",
 ]
@@ -28,7 +25,7 @@ def test_the_limiter_agrees_with_the_model_on_one_server(server, capsys):
 
 def test_the_limiter_agrees_with_the_model_on_ordinary_turns(server, capsys):
     tally = run(lambda tally: OrdinaryMachine([server], tally), 1200, capsys)
-    assert tally["shortcut: admitted"] > tally["admitted"] / 10
+    assert tally["admitted"] > 50
 
 
 def test_the_limiter_agrees_with_the_model_on_a_cluster(cluster, capsys):

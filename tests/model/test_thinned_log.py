@@ -31,9 +31,9 @@ def short_log(monkeypatch):
         return source.replace(setting, f"EXACT_SLOTS = {EXACT_SLOTS}\n")
 
     monkeypatch.setattr(scripts, "read_source", lowered)
-    scripts.link.cache_clear()
+    scripts.link.cache_clear(), scripts.library.cache_clear()
     yield
-    scripts.link.cache_clear()
+    scripts.link.cache_clear(), scripts.library.cache_clear()
     assert any(patched), f"no script has {setting!r} any more"
 
 

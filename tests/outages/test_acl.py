@@ -21,9 +21,10 @@ def commands(pattern, *globs):
 
 def test_the_acl_lists_exactly_the_commands_in_the_source():
     in_scripts = commands(r'(?:call|read|redis)\w*\(\s*"([A-Z]+)"', "lua/**/*.lua")
-    in_python = commands(r'\(\s*b?"([A-Z]{4,})",', "redislimits/ledger/*.py", "redislimits/limiter/*.py")
+    in_python = commands(r'\(\s*b?"([A-Z]{4,})",', "redislimits/ledger/*.py", "redislimits/limiter/**/*.py")
     in_python -= FOR_CONNECTING
-    assert {rule[1:] for rule in RULES if rule.startswith("+")} == in_scripts | in_python | FOR_REDIS_PY
+    allowed = {rule[1:].replace("function|load", "function") for rule in RULES if rule.startswith("+")}
+    assert allowed == in_scripts | in_python | FOR_REDIS_PY
 
 
 @pytest.mark.parametrize("deployment", ["server", "cluster"])

@@ -88,7 +88,7 @@ def test_a_write_that_is_dropped_on_its_way_says_that_it_may_land(proxy, books, 
     held = proxy.hold_next_script(then="refuse")
     proxy.mode = "pass"
     assert held.caught.wait(20)
-    limiter._keeper.backlog.abandon("the process is ending")
+    limiter._runtime.backlog.abandon("the process is ending")
     held.deliver()
     limiter.close()
     assert standing(books) == Standing(usd=1)
@@ -137,9 +137,9 @@ def test_a_process_that_exits_books_or_logs_its_backlog(server, proxy, namespace
     program = f"""
         import asyncio
         from redislimits import AsyncLimiter, Limiter, Total
-        from redislimits.limiter import keeper
+        from redislimits.limiter import backlog
 
-        keeper._FIRST_RETRY = keeper._SLOWEST_RETRY = 600
+        backlog._FIRST_RETRY = backlog._SLOWEST_RETRY = 600
         kind = {"Limiter" if face == "sync" else "AsyncLimiter"}
         limiter = kind({proxy.url!r}, [Total(usd=5)], namespace={namespace!r}, timeout=20)
         charge = limiter.charge(usd=1, user="anna")

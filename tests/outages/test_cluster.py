@@ -80,7 +80,7 @@ def test_a_turn_that_only_some_slots_admitted_is_never_billed(
     """Not even if its replica goes silent before it can abort."""
     limiter, books = warm_up(build(cluster.url, *WINDOWS, timeout=BRIEF)), watch(cluster.url, WINDOWS[:2])
     wait_until(lambda: answers(limiter, user) and answers(books, user))
-    limiter._keeper.backlog.defer = lambda write, cause: None
+    limiter._runtime.backlog.defer = lambda write: None
     with service_node.frozen():
         with pytest.raises(LedgerUnavailable):
             limiter.begin(user, **TURN)
@@ -170,7 +170,7 @@ def test_a_write_that_only_some_nodes_took_is_logged_with_the_rest(
     with service_node.frozen():
         assert limiter.charge(usd=2, user=user) is None
         wait_until(lambda: books.spending(user)["total"].spent_usd == 2)
-        wait_until(lambda: all(len(write.parts) == 1 for write in limiter._keeper.backlog.waiting))
+        wait_until(lambda: all(len(write.partitions) == 1 for write in limiter._runtime.backlog.waiting))
         limiter.close()
     assert [write["unbooked_scopes"] for write in dropped(caplog)] == [["service"]]
 

@@ -129,7 +129,7 @@ def test_a_restart_between_calls_goes_unnoticed(needs_server, tmp_path, build):
 
 def test_one_timeout_discards_every_connection_that_a_firewall_forgot(proxied, proxy, at_once):
     limiter = proxied(timeout=BRIEF)
-    wait_until(lambda: at_once(lambda _: answers(limiter), 30) and proxy.connections >= 5)
+    wait_until(lambda: at_once(lambda _: answers(limiter), 30) and proxy.connections >= 2)
     wait_until(lambda: answers(limiter))
     proxy.forget_connections()
     assert not answers(limiter)

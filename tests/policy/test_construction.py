@@ -18,7 +18,7 @@ DAY = Calendar("day", usd=1)
         (lambda: Rolling("1h", usd=1, carry_overrun=True), "FirstUse or Calendar"),
         (lambda: Total(usd=1, carry_overrun=True), "FirstUse or Calendar"),
         (lambda: Total(usd=1, scope="a:b"), "scope must be"),
-        (lambda: Calendar("year", usd=1), "unit: .*'month'"),
+        (lambda: Calendar("decade", usd=1), "unit: .*'month'"),
         (lambda: Calendar("day", "Berlin", usd=1), "IANA"),
         (lambda: Calendar("week", week_starts_on=0, usd=1), "week_starts_on"),
     ],

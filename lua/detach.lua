@@ -1,0 +1,22 @@
+#!lua flags=allow-oom
+-- Leaves a turn's hold for whoever resumes its ticket. The hold is then `detached`: { ticket, ends }.
+local renewing = require("lib.holds.renewing")
+local subjects = require("lib.subjects")
+local taking = require("lib.holds.taking")
+
+return function(call)
+  local answer = renewing.open(call)
+  if answer then
+    return answer
+  end
+  for _, subject in ipairs(call.subjects) do
+    local hold = renewing.hold_of(call, subject)
+    if renewing.is_latest(call, hold) then
+      local request, share = call.request, subjects.share(call, subject)
+      renewing.save(call, subject, hold)
+      hold.detached, hold.resumed = { ticket = request.ticket, ends = call.now + request.lease }, nil
+      taking.hold(call, subject, hold, share.usd or 0, share.tokens, request.lease)
+    end
+  end
+  return { "ok", renewing.close(call), 0 }
+end

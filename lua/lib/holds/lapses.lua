@@ -1,0 +1,78 @@
+-- Holds whose leases have run out. A hold's `billed` is what its lapses have charged so far.
+local booking = require("lib.booking")
+local entries = require("lib.entries")
+local holds = require("lib.holds")
+local server = require("lib.server")
+
+local lapses = {}
+
+local function add_to(sums, more)
+  for name, amount in pairs(more) do
+    sums[name] = (sums[name] or 0) + amount
+  end
+  return sums
+end
+
+-- What the subject with the credits billed for this turn's lapse, if that is in this script.
+local function split_of(call, subject, id)
+  local hold = call.payer and call.payer ~= subject and holds.find(call.payer.holds, id)
+  return hold and hold.billed and { usd = hold.billed.usd, credit = hold.billed.credit or 0 }
+end
+
+local function bill(call, subject, id, hold, at)
+  local list = hold.billed and entries.beyond(hold.spend, hold.billed) or hold.spend
+  local billed = hold.billed or { usd = 0, tokens = 0, unknown = 0 }
+  for _, entry in ipairs(list) do
+    entry.estimated = true
+    billed.usage = entry.usage and add_to(billed.usage or {}, entry.usage) or billed.usage
+  end
+  local amounts, slot_time, credit = booking.book(call, subject, hold, {
+    entries = list, at = at, turn = id, event = id .. ".lapse" .. (hold.serial or 0),
+    split = hold.paid_elsewhere and split_of(call, subject, id),
+  })
+  add_to(billed, { usd = amounts.usd, tokens = amounts.tokens, unknown = amounts.unknown })
+  add_to(billed, { credit = credit ~= 0 and credit or nil })
+  billed.credit_unknown = billed.credit_unknown or not credit or nil
+  billed.payments = amounts.payments and add_to(billed.payments or {}, amounts.payments) or billed.payments
+  if not hold.billed then -- a refund must know which resets came before
+    billed.at, billed.after = slot_time, (subject.hash.groups.log or {}).resets or 0
+    billed.settled = hold.credit and call.now
+    for name, terms in pairs(hold.periods) do
+      terms.billed_after = (subject.hash.groups[name] or {}).resets or 0
+    end
+  elseif amounts.usd + amounts.tokens + amounts.unknown > 0 then
+    billed.at = nil -- two slots cannot be refunded as one
+  end
+  hold.billed, hold.spend = billed, nil
+end
+
+-- Frees a batch of lapsed holds, and bills each its last checkpoint.
+function lapses.sweep(call, subject, own_id)
+  local self, now = subject.holds, call.now
+  local due = self.due
+  self.due = nil
+  if #due == 2 * holds.BATCH then
+    local left = redis.call("ZCOUNT", self.leases_key, "-inf", server.text(now)) - holds.BATCH
+    subject.unswept = left > 0 and left or nil
+  end
+  for i = 1, #due, 2 do
+    local id = due[i]
+    if id ~= own_id then
+      local hold = holds.find(self, id)
+      holds.delete(self, id, hold)
+      if hold and not hold.lapsed then
+        if hold.spend then
+          bill(call, subject, id, hold, due[i + 1] + 0)
+        end
+        hold.lapsed = true
+        holds.put(self, id, hold, now + holds.LATE_SETTLE, holds.SHORTEST_LIFE)
+      end
+      call.has_lapses, server.work = true, server.work + 1
+    end
+  end
+  if not own_id then
+    subject.own = holds.find(self, call.request.id)
+  end
+end
+
+return lapses

@@ -1,0 +1,85 @@
+-- What a hold remembers of its turn, so that any replica can book it at any time:
+--   began, chat                 the turn's
+--   usd, tokens, spend, serial  what is held, and the last checkpoint with its number
+--   periods, width              the terms of each window with periods, and the widest rolling window
+--   message                     set if its admission took one: to its running number, where there is a log
+--   slot                        it counts against max_concurrent
+--   cap                         the output tokens that its admission granted
+--   credit, paid_elsewhere      see lib/credits/paying.lua; or another subject has the turn's credits
+--   about                       whose it is, where this subject's charges go to the feed
+--   lapsed, billed              see lib/holds/lapses.lua
+--   detached, resumed           see detach.lua and resume.lua
+local holds = require("lib.holds")
+local windows = require("lib.windows")
+
+local taking = {}
+
+local MESSAGE = { usd = 0, tokens = 0, messages = 1, unknown = 0 }
+
+local function describe(call, subject, began, periods)
+  local spec, request = subject.spec, call.request
+  local hold = {
+    began = began, periods = periods, width = spec.width, chat = request.chat,
+    usd = nil, message = nil, slot = nil,
+  }
+  if spec.credits then
+    hold.credit = require("lib.credits.paying").terms(subject)
+  elseif spec.paid_elsewhere then
+    hold.paid_elsewhere = true
+  end
+  if spec.reports then
+    hold.about = request.about
+  end
+  return hold
+end
+
+-- Enters the subject's windows, and returns a hold that holds nothing yet.
+-- Where no ceiling limits messages, a turn's is counted with its spend, which saves a write.
+function taking.enter(call, subject, takes_message)
+  local now, width = call.now, subject.spec.width
+  local message = takes_message and subject.spec.limits_messages and 1 or nil
+  local hold = describe(call, subject, now, windows.terms(subject, now, message or 0))
+  if message and width then
+    windows.kinds.rolling.add(subject, width, MESSAGE, now, now)
+    message = subject.log.head.messages
+  elseif width then
+    windows.kinds.rolling.widen(subject, width)
+  end
+  hold.message, subject.extend = message, true
+  return hold
+end
+
+-- What would be remembered of a turn that has no hold here: it began in an outage, or lost its hold.
+-- A charge has none either, and `enters` the windows now.
+function taking.stand_in(call, subject, enters)
+  local now = call.now
+  local began = math.min(call.request.began or now, now)
+  local hold = describe(call, subject, began, windows.terms(subject, now, enters and 0))
+  -- A turn this old did have a hold, now forgotten, so its admission took the message.
+  hold.message_forgotten = subject.spec.limits_messages and now - began >= holds.LATE_SETTLE or nil
+  return hold
+end
+
+-- Stores the turn's hold, for `usd` and `tokens` less what its lapses have billed, with a new lease.
+function taking.hold(call, subject, hold, usd, tokens, lease)
+  local id, billed = call.request.id, hold.billed
+  if billed then
+    usd, tokens = math.max(0, usd - billed.usd), math.max(0, (tokens or 0) - billed.tokens)
+  end
+  if subject.own then
+    holds.delete(subject.holds, id, subject.own)
+  end
+  hold.usd, hold.tokens, hold.lapsed = usd, tokens, nil
+  holds.lease(subject, call.plan, id, hold, call.now, lease or call.plan.lease)
+end
+
+-- What the turn holds or has been billed here: usd and tokens.
+function taking.covered(hold)
+  if not hold then
+    return 0, 0
+  end
+  local billed, live = hold.billed or MESSAGE, not hold.lapsed
+  return billed.usd + (live and hold.usd or 0), billed.tokens + (live and hold.tokens or 0)
+end
+
+return taking

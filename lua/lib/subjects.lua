@@ -1,0 +1,136 @@
+-- Loads the subjects of a call, and saves each once after the batch. `open` only reads.
+--
+-- A subject has its `hash` of counters, its `holds`, and where they are needed its `log`, `journal`
+-- and `credits`. For the call in hand it also has its `spec` from the plan, its `windows` with any
+-- settings applied, and `own`, the hold of the call's turn. With `extend`, its hash is kept on even if
+-- no counter changed. redislimits/ledger/plans.py makes plans.
+local batch = require("lib.batch")
+local counters = require("lib.counters")
+local holds = require("lib.holds")
+local retention = require("lib.retention")
+local server = require("lib.server")
+local windows = require("lib.windows")
+
+local subjects = {}
+
+local function save(subject, now)
+  holds.save(subject.holds)
+  if subject.credits then
+    require("lib.credits").save(subject.credits)
+  end
+  local hash = subject.hash
+  if subject.extend or hash.before or hash.groups[""].pinned then
+    local notes = hash.groups.log
+    local needed = now + math.max(subject.span, notes and notes.width or 0)
+    retention.save(hash, now, needed, retention.tidy(subject, now))
+  end
+end
+
+local function keep_in_memory() end
+
+local function load(call, spec, read_only)
+  local keys, base = call.keys, call.base
+  local key, id = keys[base + spec.hash], call.request.id
+  local subject = call.shared[key]
+  if subject then
+    subject.own = holds.find(subject.holds, id)
+    return subject
+  end
+  local hash = counters.load(key)
+  local held, own = holds.load(keys[base + spec.holds], keys[base + spec.leases], id, call.now)
+  return batch.share(call, key, {
+    hash = hash, holds = held, own = own, span = 0,
+    spec = nil, windows = nil, log = nil, journal = nil, turns_are_open = nil, extend = nil, need = nil,
+  }, read_only and keep_in_memory or save)
+end
+
+local function load_log(call, subject)
+  local keys, base, spec = call.keys, call.base, subject.spec
+  if not subject.log then
+    subject.log = require("lib.log").load(keys[base + spec.log])
+    subject.returned_key = keys[base + spec.returned]
+  end
+  local notes = subject.hash.groups.log
+  if notes and notes.returned or subject.own and subject.own.message and not call.request.message then
+    server.read("ZSCORE", subject.returned_key, "0")
+  end
+end
+
+local function apply_settings(call, subject)
+  local key = call.keys[call.base + subject.spec.settings]
+  local fields = call.shared[key] or server.read("HGETALL", key)
+  call.shared[key] = fields
+  if fields[1] then
+    require("lib.settings").apply(call, subject, counters.parse(key, fields))
+  end
+end
+
+-- `uses` says what the operation does: { journal?, read_only? }. Sets `call.subjects`, `call.blocked`
+-- (the scope that is blocked) and `call.payer` (the subject that has the credits).
+function subjects.open(call, uses)
+  local plan, now, list = call.plan, call.now, {}
+  for index, spec in ipairs(plan.subjects) do
+    local subject = load(call, spec, uses.read_only)
+    local own, due = subject.own, subject.holds.due
+    list[index], subject.spec, subject.windows = subject, spec, spec.windows
+    subject.turns_are_open = subject.holds.records > 0
+    subject.span = spec.span > subject.span and spec.span or subject.span
+    if spec.width or due or own and own.width then
+      load_log(call, subject)
+    end
+    if spec.journal and (uses.journal or due) and not subject.journal then
+      subject.journal = require("lib.journal").load(call.keys[call.base + spec.journal], plan)
+    end
+    if spec.credits then
+      subject.credits = subject.credits or require("lib.credits").load(call, spec)
+      call.payer = subject
+    end
+    -- A turn that settles quietly is booked by its hold's terms alone.
+    if spec.settings and not (own and call.request.quiet and not (plan.thresholds or spec.credits)) then
+      apply_settings(call, subject)
+    end
+    windows.check_clock(subject, now)
+  end
+  call.subjects = list
+  if plan.feed and not uses.read_only then
+    call.feed = require("lib.feed").open(call)
+  end
+end
+
+-- The subjects, starting with the one that has the credits: the journal says what those paid.
+function subjects.payer_first(call)
+  local list, payer = call.subjects, call.payer
+  if not payer or payer == list[1] then
+    return list
+  end
+  local ordered = { payer }
+  for _, subject in ipairs(list) do
+    ordered[#ordered + 1] = subject ~= payer and subject or nil
+  end
+  return ordered
+end
+
+-- Books a batch of each subject's lapsed holds, but for that of the turn `own_id`.
+-- Sets `call.has_lapses` if there were any, and `call.unswept` to how many are left.
+function subjects.sweep(call, own_id)
+  local list = subjects.payer_first(call)
+  for i = 1, #list do
+    if list[i].holds.due then
+      require("lib.holds.lapses").sweep(call, list[i], own_id)
+    end
+    call.unswept = list[i].unswept and math.max(call.unswept or 0, list[i].unswept) or call.unswept
+  end
+end
+
+-- The part of a request that is for this subject. That of a window for some models has only their steps.
+function subjects.share(call, subject)
+  local request, name = call.request, subject.spec.models
+  return name and request.shares and request.shares[name] or request
+end
+
+-- Ends a call. If there is an `owner`, returns the threshold events that it must deliver.
+function subjects.close(call, owner)
+  return owner and call.plan.thresholds and require("lib.thresholds").cross(call, owner) or false
+end
+
+return subjects

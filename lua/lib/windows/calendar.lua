@@ -1,0 +1,80 @@
+-- A calendar window comes with the `bounds` of a few periods around now, and their mean `width`.
+--
+-- An anchor can move those bounds at any time. The stored period then goes on, with the new end, unless
+-- the new one starts later. Where the anchor is not known (`adrift`), the stored bounds stand.
+local counters = require("lib.counters")
+local period = require("lib.period")
+
+local calendar = { earliest = "starts" }
+
+local function around(window, now)
+  local bounds = window.bounds
+  for i = 2, #bounds do
+    if now < bounds[i] then
+      return bounds[i - 1], bounds[i]
+    end
+  end
+end
+
+function calendar.covers(state, window, moment, now)
+  if state.starts and not window.adrift then
+    local starts = around(window, now)
+    if moment >= starts then
+      return state.starts >= starts
+    end
+  end
+  return state.ends and moment < state.ends
+end
+
+function calendar.start(new, old, window, _, now)
+  if window.bounds then
+    new.starts, new.ends = around(window, now)
+    if window.adrift and old.ends then
+      new.starts = math.max(new.starts, math.min(old.ends, now))
+    end
+    return old.ends and math.max(0, math.floor((new.starts - old.ends) / window.width + 0.5)) or 0
+  end
+end
+
+local function end_of(window, state, now)
+  if window.adrift or not state.starts or state.starts > now then
+    return state.ends
+  end
+  local starts, ends = around(window, now)
+  return state.starts >= starts and ends or state.ends
+end
+
+function calendar.bounds(window, state, now)
+  return state.starts or false, end_of(window, state, now) or false
+end
+
+function calendar.redate(subject, window, state, now)
+  local ends = end_of(window, state, now)
+  if ends ~= state.ends then
+    counters.edit(subject.hash, window.name).ends = ends
+  end
+end
+
+-- The very next period is left alone, so that clocks which disagree at midnight cannot empty it in turn.
+function calendar.catch_up(subject, window, state, now)
+  local starts, ends = around(window, now)
+  if state.starts > ends then
+    state = counters.edit(subject.hash, window.name)
+    state.starts, state.ends = starts, ends
+  end
+end
+
+function calendar.wait(_, window, state, unit, allowed, now)
+  local more = 0
+  if window.carry and unit ~= "messages" then
+    local unpaid = require("lib.debt").unpaid(state, unit, window[unit])
+    more = math.max(0, math.ceil((unpaid - allowed) / window[unit]))
+  end
+  return end_of(window, state, now) - now, more
+end
+
+function calendar.of_shape()
+  return { adrift = true }
+end
+
+return period.kind(calendar)

@@ -1,0 +1,117 @@
+-- Rolling windows. All those of one subject read the same log.
+--
+-- In the subject's hash, the group "log" has the widest window that any replica has asked for,
+-- and a window's own group has its baseline: the running totals at its last reset.
+-- A cancelled turn's message stays in the log, and its running number joins the `returned` set.
+-- "log:returned" is when that last happened.
+local counters = require("lib.counters")
+local log = require("lib.log")
+local server = require("lib.server")
+local windows = require("lib.windows")
+
+local function nothing() end
+
+-- The window keeps no counters, so a turn has nothing to enter, remember or book in it.
+local rolling = {
+  enter = nothing, terms = nothing, book = nothing, backfill = nothing, of_shape = windows.of_duration,
+}
+
+-- The messages that still count, of those after the one with this running number.
+local function messages_after(subject, number)
+  local taken, notes = subject.log.head.messages - number, subject.hash.groups.log
+  if taken > 0 and notes and notes.returned then
+    return taken - redis.call("ZCOUNT", subject.returned_key, "(" .. server.text(number), "+inf")
+  end
+  return taken
+end
+
+function rolling.spent(subject, window, now)
+  local head, from = subject.log.head, log.upto(subject.log, now - window.width)
+  local usd, tokens, messages, unknown = from.usd, from.tokens, from.messages, from.unknown
+  local credit, base = from.credit, subject.hash.groups[window.name]
+  if base and base.base_usd and head.member then
+    usd, tokens = math.max(usd, base.base_usd), math.max(tokens, base.base_tokens)
+    messages, unknown = math.max(messages, base.base_messages), math.max(unknown, base.base_unknown)
+    credit = math.max(credit, base.base_credit or 0)
+  end
+  usd = head.usd - usd - (window.credits and head.credit - credit or 0)
+  return usd, head.tokens - tokens, messages_after(subject, messages), head.unknown - unknown
+end
+
+function rolling.bounds(window, _, now)
+  return now - window.width, false
+end
+
+local function spent_after(subject, window, slot, unit)
+  local head = subject.log.head
+  if unit == "messages" then
+    return messages_after(subject, slot.messages)
+  end
+  return head[unit] - slot[unit] - (unit == "usd" and window.credits and head.credit - slot.credit or 0)
+end
+
+-- A binary search for the first slot after which at most `allowed` was spent.
+function rolling.wait(subject, window, _, unit, allowed, now)
+  local key = subject.log.key
+  local low, high, found = 0, redis.call("ZCARD", key) - 1, subject.log.head
+  while low < high do
+    local middle = math.floor((low + high) / 2)
+    local rank = server.text(middle)
+    local slot = log.parse(redis.call("ZRANGE", key, rank, rank)[1])
+    if spent_after(subject, window, slot, unit) <= allowed then
+      high, found = middle, slot
+    else
+      low = middle + 1
+    end
+  end
+  return found.at + window.width - now, 0
+end
+
+-- A baseline of running totals, so that the other windows keep the log.
+function rolling.reset(subject, window, at)
+  local head, notes = subject.log.head, counters.edit(subject.hash, "log")
+  notes.resets, notes.reset_at = (notes.resets or 0) + 1, math.max(at, head.at)
+  counters.replace(subject.hash, window.name, {
+    serial = notes.resets, base_usd = head.usd, base_tokens = head.tokens, base_messages = head.messages,
+    base_unknown = head.unknown, base_credit = head.credit > 0 and head.credit or nil,
+  })
+end
+
+-- Makes sure that no replica trims what a window of `width` still reads. Returns the widest so far.
+function rolling.widen(subject, width)
+  local notes = subject.hash.groups.log
+  if notes and notes.width and notes.width >= width then
+    return notes.width
+  end
+  counters.edit(subject.hash, "log").width = width
+  server.keep(subject.log.key, width, true)
+  return width
+end
+
+-- The totals of a new log start from zero, so whatever referred to an expired one has to go.
+local function forget_old_log(subject)
+  for name, group in pairs(subject.hash.groups) do
+    if group.base_usd then
+      counters.replace(subject.hash, name, nil)
+    end
+  end
+  if (subject.hash.groups.log or {}).returned then
+    redis.call("DEL", subject.returned_key)
+    counters.edit(subject.hash, "log").returned = nil
+  end
+end
+
+-- Adds to the subject's log, and returns the time of the slot.
+function rolling.add(subject, width, amounts, at, now)
+  if not subject.log.head.member then
+    forget_old_log(subject)
+  end
+  width = rolling.widen(subject, width)
+  local slot_time, cursor = log.append(subject.log, amounts, at, now, width, subject.hash.groups.log.cursor)
+  if cursor then
+    counters.edit(subject.hash, "log").cursor = cursor
+  end
+  return slot_time
+end
+
+return rolling

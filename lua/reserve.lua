@@ -1,0 +1,37 @@
+#!lua
+-- Raises a running turn's hold in every window, or in none.
+local admission = require("lib.admission")
+local renewing = require("lib.holds.renewing")
+local taking = require("lib.holds.taking")
+
+-- Only from a model's window, when the turn first names such a model.
+local function takes_message(call, subject)
+  return subject.spec.models and not subject.own and not call.request.no_message
+end
+
+return function(call)
+  local answer = renewing.open(call)
+  if answer then
+    return answer
+  end
+  local verdict = admission.decide(call, takes_message, false)
+  answer = admission.unswept(call, verdict) or not verdict.fits and admission.refusal(call, verdict)
+  if answer then
+    return answer
+  end
+
+  for _, subject in ipairs(call.subjects) do
+    local is_first = subject.spec.models and not subject.own
+    local hold = is_first and taking.enter(call, subject, takes_message(call, subject))
+      or renewing.hold_of(call, subject)
+    local usd, tokens = admission.amounts(call, subject, verdict.cap)
+    local covered_usd, covered_tokens = taking.covered(subject.own)
+    if renewing.is_latest(call, hold) then
+      renewing.save(call, subject, hold)
+    end
+    if not hold.detached then
+      taking.hold(call, subject, hold, math.max(usd, covered_usd), math.max(tokens, covered_tokens))
+    end
+  end
+  return { "admitted", renewing.close(call), call.now, false, verdict.lower_bound, verdict.cap or false }
+end

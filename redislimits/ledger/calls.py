@@ -1,0 +1,366 @@
+"""What each script in `lua/` is asked, and what it answers. Nothing else knows their layouts.
+
+Money is in micro-USD and times are epoch milliseconds. A field that does not apply is left out, as
+msgpack's nil does not survive in Lua. The ledger adds `deadline` and `plan` to every request.
+"""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, Literal, NamedTuple, NotRequired, Required, TypedDict, TypeVar
+
+from redislimits.errors import Unit
+
+Request = TypeVar("Request")
+Reply = TypeVar("Reply", covariant=True)
+
+
+def text(value: bytes | str) -> str:
+    return value.decode() if isinstance(value, bytes) else value
+
+
+class Operation(Generic[Request, Reply]):
+    """A script. `read` is given the time at which it ran, its status and the rest of its answer."""
+
+    def __init__(self, name: str, read: Callable[..., Reply], *, ends_turn: bool = False) -> None:
+        self.name, self.read = name, read
+        self.ends_turn = ends_turn  # so a try that came too late may be made again, however late
+
+
+# Parts of requests
+
+
+class TokenUsage(TypedDict):
+    """For the feed. Input is the rest of an entry's tokens, and includes the cache."""
+
+    output: int
+    cache_read: int
+    cache_write: int
+
+
+class Entry(TypedDict, total=False):
+    """What a turn spent on one kind, model and provider. The journal adds `at`, `id` and `chat`."""
+
+    kind: Required[str]
+    usd: Required[int]
+    tokens: Required[int]
+    model: str
+    provider: str
+    estimated: bool
+    cost_unknown: bool
+    usage: TokenUsage
+    credit: int  # what credits paid of it
+    credit_unknown: bool
+
+
+class Output(TypedDict):
+    """Output tokens to reserve: `most` if they fit, and no fewer than `least`."""
+
+    most: int
+    least: int
+    price: int  # of a million tokens of the cap, over all choices
+    choices: int
+
+
+class Amounts(TypedDict):
+    usd: int
+    tokens: int
+
+
+class Share(TypedDict, total=False):
+    """What a request is for one subject. Windows for some models each have their own, in `shares`."""
+
+    usd: int
+    tokens: int
+    committed: Amounts  # what the turn needs already, which `usd` and `tokens` are on top of
+    spend: list[Entry]
+    message: bool  # count the turn's, unless its admission did
+    release: bool  # in a checkpoint: give up this hold and its message
+
+
+class Turn(Share, total=False):
+    """What every request about a turn or a charge has."""
+
+    id: Required[str]
+    chat: str
+    about: str  # JSON, for the feed
+    began: int  # counts only where there is no hold
+    shares: dict[str, Share]
+    unchecked: bool
+    no_message: bool
+
+
+# Requests
+
+
+class Admit(Turn, total=False):
+    output: Output
+    refused: bool  # another hash slot has refused already, so only readings are wanted
+    dry_run: bool
+
+
+class Renew(Turn, total=False):
+    """For checkpoint, reserve and detach."""
+
+    serial: int
+    output: Output
+    keep: bool  # do not lower the hold
+    ticket: str
+    lease: int
+
+
+class Resume(Renew, total=False):
+    receipt: str
+
+
+class Split(TypedDict, total=False):
+    """What the subject with the credits booked of a write, and what they paid of that."""
+
+    usd: int
+    credit: int
+
+
+class Book(Resume, total=False):
+    """For settle, cancel, abort, abort_resume, charge and backfill."""
+
+    label: str  # the journal's id, if that is not `id`
+    amount: str  # kept with the receipt of a charge that has the caller's id
+    at: int
+    split: Split
+    quiet: bool  # nobody wants the readings
+    forget: list[str]  # receipts that are no longer needed
+
+
+class Change(TypedDict, total=False):
+    """What every operator's write has."""
+
+    id: Required[str]
+    about: str
+    event: str  # the feed's data, as JSON
+
+
+class Reset(Change):
+    name: str
+
+
+class Setting(TypedDict):
+    group: str  # a window's escaped id, or "" for the subject itself
+    name: str
+    value: NotRequired[int | str]  # without one, the default
+
+
+class SetSettings(Change, total=False):
+    changes: Required[list[Setting]]
+    ends: int
+
+
+class Grant(Change, total=False):
+    """Also for revoke, which has no amount."""
+
+    digest: Required[str]
+    label: Required[str]
+    usd: int
+    expires_at: int
+
+
+class Nothing(TypedDict):
+    pass
+
+
+class StoreAmounts(Amounts):
+    messages: int
+    unknown: int
+
+
+class StoreCharge(TypedDict):
+    id: str
+    at: int
+    amounts: StoreAmounts
+
+
+class StoreRead(TypedDict):
+    at: int
+
+
+# Parts of replies
+
+
+class Crossing(NamedTuple):
+    """A threshold that this call must deliver."""
+
+    window: str  # the name of its counters
+    unit: Unit
+    threshold: float
+    used: int
+    limit: int
+    starts: int | None
+    ends: int | None
+
+
+class Readings(NamedTuple):
+    """The fields of `policy.readings.Answer` that follow its windows."""
+
+    now: int
+    rows: Sequence[Sequence[Any]]
+    blocked: str | None
+    credit: int | None
+    running: int
+
+
+class GrantRow(NamedTuple):
+    id: str
+    usd: int
+    left: int
+    granted_at: int
+    expires_at: int | None
+
+
+class StoreRow(NamedTuple):
+    usd: int
+    tokens: int
+    unknown: int
+    frees_at: int | None
+
+
+def _crossings(rows: Any) -> Sequence[Crossing]:
+    if not rows:
+        return ()
+    return [
+        Crossing._make((text(name), text(unit), float(share), *rest)) for name, unit, share, *rest in rows
+    ]
+
+
+def _readings(now: int, rows: Any, blocked: Any, credit: int | None, running: int) -> Readings:
+    return Readings(now, rows, text(blocked) if blocked else None, credit, running)
+
+
+def _grant_row(record: bytes | str, left: int) -> GrantRow:
+    fields = json.loads(record)
+    expires_at = int(fields["expires_at"]) if "expires_at" in fields else None
+    return GrantRow(fields["id"], int(fields["usd"]), left, int(fields["granted_at"]), expires_at)
+
+
+# Replies
+
+
+class Admitted(NamedTuple):
+    crossings: Sequence[Crossing]
+    began: int
+    left: int | None  # in the tightest dollar window, before this turn's hold
+    is_lower_bound: bool  # one of the dollar windows has spend of unknown cost
+    cap: int | None
+
+
+class Refused(NamedTuple):
+    crossings: Sequence[Crossing]
+    readings: Readings
+    busy: bool  # the user has max_concurrent turns running
+
+
+class Closed(NamedTuple):
+    """The turn has ended, or was resumed by another."""
+
+    crossings: Sequence[Crossing] = ()
+
+
+class Renewed(NamedTuple):
+    crossings: Sequence[Crossing]
+    was_lost: bool  # the hold had lapsed or gone
+
+
+class Booked(NamedTuple):
+    crossings: Sequence[Crossing]
+    readings: Readings | None
+    was_lost: bool
+    amount: str  # as the first write with this receipt gave it, if it did
+    split: Split | None
+
+
+class Read(NamedTuple):
+    crossings: Sequence[Crossing]
+    readings: Readings
+
+
+class Settings(NamedTuple):
+    now: int
+    fields: dict[str, str]
+
+
+class Granted(NamedTuple):
+    status: Literal["ok", "past", "full"]
+    grant: GrantRow | None  # None for an id that was revoked first, or whose subject was erased
+
+
+def _decision(now: int, status: str, *answer: Any) -> Admitted | Refused | Closed:
+    if status == "admitted":
+        crossings, began, left, is_lower_bound, cap = answer
+        return Admitted(_crossings(crossings), began, left, is_lower_bound == 1, cap)
+    if status == "refused":
+        crossings, readings, busy = answer
+        return Refused(_crossings(crossings), _readings(now, *readings), busy == 1)
+    return Closed()
+
+
+def _renewed(now: int, status: str, crossings: Any = None, was_lost: int = 0) -> Renewed | Closed:
+    return Renewed(_crossings(crossings), was_lost == 1) if status == "ok" else Closed()
+
+
+def _booked(now: int, status: str, crossings: Any, readings: Any, was_lost: int, note: Any) -> Booked:
+    amount, split = "", None
+    if note:
+        amount, _, told = text(note).partition("/")
+        usd, _, credit = told.partition(" ")
+        split = Split(usd=int(usd), credit=int(credit)) if told else None
+    return Booked(_crossings(crossings), readings and _readings(now, *readings), was_lost == 1, amount, split)
+
+
+def _read(now: int, status: str, crossings: Any, readings: Any) -> Read:
+    return Read(_crossings(crossings), _readings(now, *readings))
+
+
+def _settings(now: int, status: str, pairs: list[Any]) -> Settings:
+    return Settings(now, dict(zip(map(text, pairs[::2]), map(text, pairs[1::2]), strict=True)))
+
+
+def _granted(now: int, status: Any, row: Any) -> Granted:
+    return Granted(status, row and _grant_row(*row))
+
+
+def _grants(now: int, status: str, rows: Any) -> list[GrantRow]:
+    return [_grant_row(*row) for row in rows]
+
+
+def _store_rows(now: int, status: str, rows: Any) -> list[StoreRow]:
+    return [StoreRow(*row) for row in rows]
+
+
+def _done(now: int, status: str) -> None:
+    return None
+
+
+Decision = Admitted | Refused | Closed
+
+ADMIT: Operation[Admit, Decision] = Operation("admit", _decision)
+RESERVE: Operation[Renew, Decision] = Operation("reserve", _decision)
+RESUME: Operation[Resume, Decision] = Operation("resume", _decision)
+CHECKPOINT: Operation[Renew, Renewed | Closed] = Operation("checkpoint", _renewed)
+DETACH: Operation[Renew, Renewed | Closed] = Operation("detach", _renewed)
+
+SETTLE: Operation[Book, Booked] = Operation("settle", _booked, ends_turn=True)
+CANCEL: Operation[Book, Booked] = Operation("cancel", _booked, ends_turn=True)
+ABORT: Operation[Book, Booked] = Operation("abort", _booked, ends_turn=True)
+ABORT_RESUME: Operation[Book, Booked] = Operation("abort_resume", _booked, ends_turn=True)
+CHARGE: Operation[Book, Booked] = Operation("charge", _booked, ends_turn=True)
+BACKFILL: Operation[Book, Booked] = Operation("backfill", _booked, ends_turn=True)
+
+READ: Operation[Turn, Read] = Operation("read", _read)
+PEEK: Operation[Turn, Read] = Operation("peek", _read)
+SWEEP: Operation[Turn, None] = Operation("sweep", _done)
+RESET: Operation[Reset, None] = Operation("reset", _done)
+GET_SETTINGS: Operation[Nothing, Settings] = Operation("get_settings", _settings)
+SET_SETTINGS: Operation[SetSettings, Settings] = Operation("set_settings", _settings)
+GRANT: Operation[Grant, Granted] = Operation("grant", _granted)
+REVOKE: Operation[Grant, None] = Operation("revoke", _done)
+LIST_GRANTS: Operation[Nothing, list[GrantRow]] = Operation("list_grants", _grants)
+
+STORE_CHARGE: Operation[StoreCharge, None] = Operation("store_charge", _done)
+STORE_READ: Operation[StoreRead, list[StoreRow]] = Operation("store_read", _store_rows)

@@ -1,0 +1,127 @@
+"""Runs a job in the background, on a thread or in a task that exists only while there is work."""
+
+import asyncio
+import contextlib
+import contextvars
+import logging
+import threading
+from typing import ClassVar, Protocol
+
+from redislimits.ledger.steps import Signal, Steps, Wait, afresh_after_fork
+from redislimits.ledger.wire_async import AsyncWire
+from redislimits.ledger.wire_sync import SyncWire
+
+log = logging.getLogger("redislimits")
+
+_AFTER_A_FAULT = 0.5  # seconds
+
+
+class Job(Protocol):
+    needs_last_round: ClassVar[bool]  # if its event loop ends first, as with one `asyncio.run` per job
+
+    @property
+    def has_work(self) -> bool: ...
+
+    def round(self) -> Steps[float]:
+        """Do what is due, and say how many seconds may pass before the next round."""
+
+
+class Worker:
+    """A `shift` is one thread's or task's time at the job. It ends when there is no work, or on `dismiss`."""
+
+    def __init__(self, job: Job, name: str) -> None:
+        self._job, self._name = job, f"redislimits-{name}"
+        afresh_after_fork(self)
+
+    def start_afresh(self) -> None:
+        self._shift: object | None = None
+        self._alarm = Signal()
+        self._lock = threading.Lock()
+
+    def wake(self, now: bool = False) -> None:
+        """Make sure that the job is being done. With `now`, also end a pause."""
+        with self._lock:
+            if self._shift is None or not self._is_working():
+                self._start(shift := object())
+                self._shift = shift
+        if now:
+            self._alarm.set()
+
+    def dismiss(self) -> None:
+        with self._lock:
+            self._shift = None
+        self._alarm.set()
+
+    def _work(self, shift: object) -> Steps[None]:
+        while True:
+            with self._lock:
+                if self._shift is not shift:
+                    return
+                if not self._job.has_work:
+                    self._shift = None
+                    return
+                alarm = self._alarm = Signal()
+            try:
+                pause = yield from self._job.round()
+            except Exception:
+                log.exception("Background work failed, and will be tried again")
+                pause = _AFTER_A_FAULT
+            yield Wait(alarm, max(pause, 0.001))
+
+    def _is_working(self) -> bool:
+        return True
+
+    def _start(self, shift: object) -> None:
+        raise NotImplementedError
+
+
+class ThreadWorker(Worker):
+    def __init__(self, wire: SyncWire, job: Job, name: str) -> None:
+        super().__init__(job, name)
+        self._wire = wire
+        self._thread: threading.Thread | None = None
+
+    def _start(self, shift: object) -> None:
+        thread = threading.Thread(
+            target=self._wire.run, args=[self._work(shift)], name=self._name, daemon=True
+        )
+        thread.start()
+        self._thread = thread
+
+    def stop(self) -> None:
+        self.dismiss()
+        if self._thread:
+            self._thread.join(self._wire.timeout)
+
+
+class TaskWorker(Worker):
+    def __init__(self, wire: AsyncWire, job: Job, name: str) -> None:
+        super().__init__(job, name)
+        self._wire = wire
+        self._task: asyncio.Task[None] | None = None
+
+    def _is_working(self) -> bool:
+        task = self._task
+        return task is not None and not task.done() and task.get_loop() is asyncio.get_running_loop()
+
+    def _start(self, shift: object) -> None:
+        # Its own context, so that it keeps no request's variables alive.
+        work = self._run(shift)
+        self._task = asyncio.get_running_loop().create_task(
+            work, name=self._name, context=contextvars.Context()
+        )
+
+    async def _run(self, shift: object) -> None:
+        try:
+            await self._wire.run(self._work(shift))
+        except asyncio.CancelledError:
+            if self._job.needs_last_round and self._shift is shift and self._job.has_work:
+                with contextlib.suppress(Exception):
+                    await self._wire.run(self._job.round())
+            raise
+
+    async def stop(self) -> None:
+        self.dismiss()
+        if self._task and self._is_working():
+            self._task.cancel()
+            await asyncio.wait([self._task], timeout=self._wire.timeout)

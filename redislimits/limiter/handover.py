@@ -1,0 +1,144 @@
+"""Hands a turn to another process, and takes it over there."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from redislimits.errors import TurnClosed
+from redislimits.ledger import calls
+from redislimits.ledger.ledger import new_id
+from redislimits.ledger.plans import Partition
+from redislimits.ledger.steps import Steps
+from redislimits.limiter.admission import ask_all
+from redislimits.limiter.callers import Caller
+from redislimits.limiter.engine import regrouped
+from redislimits.limiter.runtime import Runtime
+from redislimits.limiter.tickets import Ticket, read_ticket
+from redislimits.limiter.turn import BaseTurn, State, Terms
+from redislimits.limiter.writes import Write
+from redislimits.policy.durations import MILLISECOND, Duration, duration
+
+TurnType = TypeVar("TurnType", bound=BaseTurn)
+
+_OTHERS = ""  # in a ticket's reservations, all windows but those for some models
+
+
+def detach(turn: BaseTurn, lease: Duration) -> Steps[str]:
+    engine, caller, hold, recording = turn._engine, turn._caller, turn._hold, turn._recording
+    milliseconds, nonce = duration(lease, "lease") // MILLISECOND, new_id()
+    with turn._lock:
+        turn._require_open()
+        if recording.streams or recording.calls:
+            raise ValueError(
+                "a stream or a metered call of this turn is still running: finish or close it first"
+            )
+        request, for_models = hold.checkpoint(turn.id, recording.spend)  # time in the queue bills no estimate
+        turn._state = State.DETACHED
+    request["ticket"], request["lease"] = nonce, milliseconds
+
+    def leave() -> Steps[None]:
+        for partition in reversed(engine.partitions(caller, for_models)):
+            reply = yield from engine.ledger.run(calls.DETACH, partition, request)
+            if isinstance(reply, calls.Closed):
+                raise TurnClosed("the ledger has this turn as ended")
+            engine.announce(caller, partition, reply.crossings)
+
+    if engine.policy.windows:
+        try:
+            yield from regrouped(leave)
+        except BaseException:
+            turn._state = State.OPEN
+            if hold.is_held:  # the next checkpoint takes it back, in case it did land
+                turn._runtime.renewer.watch(turn, at_once=True)
+            raise
+    turn._runtime.renewer.release(turn)
+    return _ticket(turn, nonce).text()
+
+
+def _ticket(turn: BaseTurn, nonce: str) -> Ticket:
+    caller, hold, recording, terms = turn._caller, turn._hold, turn._recording, turn._terms
+    return Ticket(
+        namespace=caller.policy.options.namespace,
+        turn_id=turn.id,
+        nonce=nonce,
+        user=caller.user,
+        chat=caller.chat,
+        scopes=caller.scopes,
+        tags=caller.tags,
+        model=turn.model,
+        provider=recording.spend.provider,
+        max_output_tokens=turn.max_output_tokens,
+        prompt_tokens=terms.prompt_tokens,
+        message=terms.message,
+        check=terms.check,
+        began=hold.began,
+        serial=hold.serial,
+        cost_ceiling=turn._ceiling,
+        tool_calls=recording.tool_calls,
+        unread=recording.unread,
+        made_calls=recording.made_calls,
+        reserved={_OTHERS: hold.reserved, **hold.reserved_in},
+        steps=list(recording.spend.steps.values()),
+    )
+
+
+def _rebuilt(
+    runtime: Runtime, make: Callable[[Runtime, Caller, Terms], TurnType], ticket: Ticket
+) -> TurnType:
+    policy = runtime.engine.policy
+    if ticket.namespace != policy.options.namespace:
+        raise ValueError(
+            f"this ticket is for the namespace {ticket.namespace!r}, not {policy.options.namespace!r}"
+        )
+    scopes = {scope: ticket.scopes.get(scope) for scope in policy.custom_scopes}
+    caller = Caller(policy, ticket.user, ticket.chat, scopes, ticket.tags, spends=True)
+    terms = Terms(
+        (ticket.model,), ticket.provider, ticket.prompt_tokens, message=ticket.message, check=ticket.check
+    )
+    turn = make(runtime, caller, terms)
+    turn.id, turn.max_output_tokens, turn._ceiling = (
+        ticket.turn_id,
+        ticket.max_output_tokens,
+        ticket.cost_ceiling,
+    )
+    hold, recording = turn._hold, turn._recording
+    hold.began, hold.serial, hold.reserved = ticket.began, ticket.serial, ticket.reserved.pop(_OTHERS)
+    hold.reserved_in = ticket.reserved
+    recording.tool_calls, recording.unread, recording.made_calls = (
+        ticket.tool_calls,
+        ticket.unread,
+        ticket.made_calls,
+    )
+    for step in ticket.steps:
+        recording.spend.add(step)
+    return turn
+
+
+def resume(
+    runtime: Runtime, make: Callable[[Runtime, Caller, Terms], TurnType], text: str
+) -> Steps[TurnType]:
+    engine, ticket = runtime.engine, read_ticket(text)
+    turn = _rebuilt(runtime, make, ticket)
+    if engine.policy.windows:
+        yield from engine.look_up_ceilings(turn._caller)
+        yield from turn._observed(lambda: _take_over(turn, ticket), None)
+        turn._watch(engine.ledger.now())
+    turn._state = State.OPEN
+    return turn
+
+
+def _take_over(turn: BaseTurn, ticket: Ticket) -> Steps[None]:
+    hold, spend = turn._hold, turn._recording.spend
+    for_models, resuming = hold.windows | spend.windows, {"receipt": new_id(), "ticket": ticket.nonce}
+
+    def share(window: str | None) -> calls.Share:
+        (usd, tokens), spent = hold.amounts(window, spend), spend.totals(window)
+        committed = calls.Amounts(usd=spent.usd, tokens=spent.tokens)
+        return {"usd": usd - spent.usd, "tokens": tokens - spent.tokens, "committed": committed}
+
+    def abort(touched: list[Partition]) -> Write:
+        undoing = turn._caller.request(turn.id) | resuming
+        return Write(turn._engine, turn._caller, calls.ABORT_RESUME, undoing, for_models, touched)
+
+    shares = {window: share(window) for window in for_models}
+    request = {**hold.next_request(turn.id), **share(None), **resuming, "no_message": True, "shares": shares}
+    yield from ask_all(turn._runtime, turn._caller, for_models, calls.RESUME, request, abort)

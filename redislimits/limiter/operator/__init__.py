@@ -1,0 +1,1 @@
+"""An operator's calls. In an outage each raises, and is safe to repeat."""

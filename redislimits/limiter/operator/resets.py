@@ -1,0 +1,29 @@
+"""Resets one window of one subject."""
+
+import contextlib
+
+from redislimits.ledger import calls, keys
+from redislimits.ledger.steps import Steps
+from redislimits.limiter.callers import Caller
+from redislimits.limiter.engine import Engine, regrouped
+from redislimits.limiter.operator.changes import change, subject_key
+from redislimits.policy.who import Id, Scopes
+
+
+def reset_window(
+    engine: Engine, window_id: str, user: Id | None, chat: Id | None, scopes: Scopes | None
+) -> Steps[None]:
+    window = engine.policy.window(window_id)
+    caller = Caller(engine.policy, user, chat, scopes, spends=False)
+    subject_key(caller, window.scope, f"window {window_id!r} is")
+    if window.shape.anchor:
+        with contextlib.suppress(Exception):  # it is logged, and the stored period's bounds then stand
+            yield from engine.look_up_ceilings(caller)
+    subjects = {window.subject: caller.subjects_with([window.subject])[window.subject]}
+    request = change(caller, window_id=window.id, scope=window.scope) | {"name": keys.counters(window)}
+
+    def reset() -> Steps[None]:
+        (partition,) = engine.planner.partitions(subjects, caller.ceilings, engine.ledger.wire.split_by_slot)
+        return engine.ledger.run(calls.RESET, partition, request)
+
+    yield from regrouped(reset)

@@ -1,0 +1,201 @@
+"""Blocks, and ceilings of a subject's own. See lua/lib/settings.lua for how they are stored."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from typing import Any, TypeAlias
+from urllib.parse import unquote
+
+from redislimits.errors import NotConfigured, iso
+from redislimits.ledger import calls, keys
+from redislimits.ledger.steps import Steps
+from redislimits.limiter.callers import Caller
+from redislimits.limiter.engine import Engine, regrouped
+from redislimits.limiter.operator.changes import change
+from redislimits.policy import amounts
+from redislimits.policy.calendar import to_datetime, to_instant
+from redislimits.policy.durations import MILLISECOND, Duration, duration
+from redislimits.policy.policy import Policy, Spec
+from redislimits.policy.readings import moment
+from redislimits.policy.validation import suggestion
+from redislimits.policy.who import Id
+from redislimits.policy.windows import UNITS, lowered
+
+Limit: TypeAlias = amounts.Money | None
+Limits: TypeAlias = Mapping[str, Limit | Mapping[str, Limit]]
+Until: TypeAlias = datetime | Duration
+
+_TEMPORARY = "until/"
+
+
+@dataclass(frozen=True)
+class UserSettings:
+    """The settings now in force for a user or a scope. `limits` has the form in which they are set."""
+
+    blocked: bool
+    limits: dict[str, Any]
+    until: datetime | None = field(default=None, compare=False)
+    """When the first of them that is temporary ends."""
+
+
+def _owner(window: Spec) -> str:
+    return "user" if window.scope == "chat" else window.scope
+
+
+def _setting(group: str, name: str, value: int | str | None) -> calls.Setting:
+    return {"group": group, "name": name} if value is None else {"group": group, "name": name, "value": value}
+
+
+def _ceilings(window: Spec, scope: str, value: object) -> list[calls.Setting]:
+    if _owner(window) != scope == "user":
+        raise ValueError(
+            f"window {window.id!r} is shared: only user and chat windows take personal limits. "
+            f"Use set_scope_settings({window.scope!r}, ...)"
+        )
+    if _owner(window) != scope:
+        raise ValueError(f"window {window.id!r} is kept per {window.scope}, not per {scope}")
+    group = keys.escape(window.id)
+    if isinstance(value, Mapping):
+        by_unit = dict(value)
+    elif lowered(value) == "default":
+        return [_setting(group, unit, None) for unit in UNITS]
+    elif value is None or len(window.ceilings) == 1:
+        by_unit = dict.fromkeys(window.ceilings, value)
+    else:
+        example = {next(iter(window.ceilings)): value}
+        raise ValueError(f"window {window.id!r} has several ceilings: give a mapping such as {example!r}")
+    for unit in by_unit.keys() - window.ceilings.keys():
+        raise ValueError(f"window {window.id!r} has no {unit!r} ceiling, {suggestion(unit, window.ceilings)}")
+    return [_setting(group, unit, _stored(limit, unit)) for unit, limit in by_unit.items()]
+
+
+def _stored(limit: object, unit: str) -> int | str | None:
+    if lowered(limit) == "default":
+        return None
+    return "none" if limit is None else amounts.ceiling(limit, unit)
+
+
+def _in_force(policy: Policy, stored: calls.Settings) -> UserSettings:
+    fields, ends = {}, []
+    for name, value in sorted(stored.fields.items(), key=lambda item: item[0].startswith(_TEMPORARY)):
+        if name.startswith(_TEMPORARY):
+            end, value = value.split(" ")
+            if int(end) <= stored.now:
+                continue
+            name = name.removeprefix(_TEMPORARY).replace("/", ":")
+            ends.append(int(end))
+        fields[name] = value
+    limits: dict[str, Any] = {}
+    for name, value in sorted(fields.items()):
+        window_id, _, unit = name.rpartition(":")
+        if window_id and value != "default":
+            amount = amounts.from_micro if unit == "usd" else int
+            limits.setdefault(unquote(window_id), {})[unit] = None if value == "none" else amount(int(value))
+    for window_id, by_unit in limits.items():
+        window = policy.by_id.get(window_id)
+        if window and by_unit.keys() == window.ceilings.keys():
+            values = set(by_unit.values())
+            limits[window_id] = values.pop() if len(by_unit) == 1 or values == {None} else by_unit
+    return UserSettings(fields.get("blocked") == "1", limits, moment(min(ends, default=None)))
+
+
+def stored_settings(engine: Engine, subject_key: str) -> Steps[calls.Settings]:
+    job = engine.planner.job(subject_key, False, writes=False, hash="", settings=keys.SETTINGS)
+    return engine.ledger.run(calls.GET_SETTINGS, job, calls.Nothing())
+
+
+def _end(engine: Engine, subject_key: str, until: Until) -> Steps[int]:
+    """A duration runs from Redis's time, of which the client may have no idea yet."""
+    length = duration(until, "until") // MILLISECOND if isinstance(until, str | timedelta) else None
+    end = to_instant(until, "until") if length is None else 0
+    now = (yield from stored_settings(engine, subject_key)).now
+    if length is None and end <= now:
+        raise ValueError(f"until must be in the future, got {until}: leave it out for a lasting setting")
+    return end if length is None else now + length
+
+
+def _settings(
+    engine: Engine,
+    caller: Caller,
+    scope: str,
+    limits: Limits | None,
+    blocked: bool | None,
+    until: Until | None,
+) -> Steps[UserSettings]:
+    policy, key = engine.policy, caller.subjects[scope]
+    if not isinstance(blocked, bool | None):
+        raise TypeError(f"blocked must be True, False or None, got {blocked!r}")
+    if not isinstance(limits, Mapping | None):
+        raise TypeError(f"limits must be a mapping such as {{'week': 5}}, got {type(limits).__name__}")
+    if limits and policy.options.budget is not None:
+        raise NotConfigured("personal limits cannot be combined with budget: declare windows instead")
+    changes = [
+        each
+        for name, value in (limits or {}).items()
+        for each in _ceilings(policy.window(name), scope, value)
+    ]
+    if blocked is not None:
+        changes.append(_setting("", "blocked", 1 if blocked else None))
+    if not changes:
+        if until is not None:
+            raise ValueError("until needs something to set: give limits= or blocked=")
+        return _in_force(policy, (yield from stored_settings(engine, key)))
+
+    ends = None if until is None else (yield from _end(engine, key, until))
+    event = {
+        "scope": scope,
+        "limits": _plain(limits),
+        "blocked": blocked,
+        "until": ends and iso(to_datetime(ends)),
+    }
+    request = change(caller, **event) | {"changes": changes} | ({"ends": ends} if ends else {})
+
+    def write() -> Steps[calls.Settings]:
+        named = {"hash": "", "settings": keys.SETTINGS, "receipts": keys.RECEIPTS}
+        job = engine.planner.job(key, engine.ledger.wire.split_by_slot, writes=True, **named)
+        return engine.ledger.run(calls.SET_SETTINGS, job, request)
+
+    return _in_force(policy, (yield from regrouped(write)))
+
+
+def _plain(limits: object) -> object:
+    return {name: _plain(value) for name, value in limits.items()} if isinstance(limits, Mapping) else limits
+
+
+def user_settings(
+    engine: Engine,
+    user: Id | None,
+    limits: Limits | None = None,
+    blocked: bool | None = None,
+    until: Until | None = None,
+) -> Steps[UserSettings]:
+    return _settings(
+        engine, Caller(engine.policy, user, None, None, spends=False), "user", limits, blocked, until
+    )
+
+
+def scope_settings(
+    engine: Engine,
+    scope: str,
+    scope_id: Id | None,
+    limits: Limits | None = None,
+    blocked: bool | None = None,
+    until: Until | None = None,
+) -> Steps[UserSettings]:
+    policy = engine.policy
+    if scope in ("user", "chat"):
+        raise ValueError(
+            f"the {scope} scope's settings are a user's: use set_user_settings or get_user_settings"
+        )
+    if scope not in policy.scopes:
+        shared = [name for name in policy.scopes if name not in ("user", "chat")]
+        raise NotConfigured(
+            f"no window has the scope {str(scope)[:100]!r}, so no turn would read its settings: declare one, "
+            f"with enforce=False if it is to limit nothing, or {suggestion(scope, shared)}"
+        )
+    if (scope == "service") != (scope_id is None):
+        raise ValueError(
+            "the service has no id: leave it out" if scope_id else f"say which {scope}, with its id"
+        )
+    caller = Caller(policy, None, None, None if scope_id is None else {scope: scope_id}, spends=False)
+    return _settings(engine, caller, scope, limits, blocked, until)

@@ -1,0 +1,132 @@
+"""Renews the leases of open turns in the background, many to a round trip."""
+
+import logging
+import weakref
+from collections.abc import Callable, Sequence
+from time import monotonic
+from typing import ClassVar, NamedTuple, Protocol
+
+from redislimits.errors import LedgerError, LedgerUnavailable
+from redislimits.ledger import calls
+from redislimits.ledger.ledger import Task
+from redislimits.ledger.plans import Partition
+from redislimits.ledger.sending import Regroup
+from redislimits.ledger.steps import Steps, afresh_after_fork
+from redislimits.limiter.background import Job, Worker
+from redislimits.limiter.callers import Caller
+from redislimits.limiter.engine import Engine
+from redislimits.policy.durations import MILLISECOND
+
+log = logging.getLogger("redislimits")
+
+_TURNS_AT_ONCE = 2000
+
+
+class Checkpoint(NamedTuple):
+    request: calls.Renew
+    for_models: frozenset[str]
+
+
+class Leased(Protocol):
+    id: str
+    _caller: Caller
+    _renewed_since: int  # by the ledger's clock
+    _due: float  # by the monotonic clock
+
+    @property
+    def _has_spend(self) -> bool: ...
+    def _next_checkpoint(self) -> Checkpoint | None: ...
+    def _lost_hold(self) -> None: ...
+
+
+class _Renewal(NamedTuple):
+    turn: Leased
+    partition: Partition
+    task: Task[calls.Renewed | calls.Closed]
+
+
+def checkpoint(engine: Engine, turns: Sequence[Leased]) -> Steps[list[tuple[Leased, Exception]]]:
+    """Renews these turns' leases and saves their spend. Returns those for which that failed, and why."""
+    renewals = [
+        _Renewal(turn, partition, Task(calls.CHECKPOINT, partition, saved.request))
+        for turn in turns
+        if (saved := turn._next_checkpoint())
+        for partition in reversed(engine.partitions(turn._caller, saved.for_models))
+    ]
+    yield from engine.ledger.run_all([renewal.task for renewal in renewals])
+    failures, regrouped = [], []
+    for turn, partition, task in renewals:
+        if isinstance(task.error, Regroup):
+            regrouped.append(turn)
+        elif task.error:
+            failures.append((turn, task.error))
+        else:
+            engine.announce(turn._caller, partition, task.reply.crossings)
+            if isinstance(task.reply, calls.Renewed) and task.reply.was_lost:
+                turn._lost_hold()
+    return failures + (yield from checkpoint(engine, regrouped)) if regrouped else failures
+
+
+class Renewer:
+    needs_last_round: ClassVar[bool] = False
+
+    def __init__(self, engine: Engine, worker: Callable[[Job, str], Worker]) -> None:
+        self._engine, rules = engine, engine.policy.rules
+        self._interval = rules.lease.total_seconds() / 3
+        self._longest = rules.max_duration // MILLISECOND if rules.max_duration else float("inf")
+        self.worker = worker(self, "renewal")
+        afresh_after_fork(self)
+
+    def start_afresh(self) -> None:
+        self.turns: dict[str, weakref.ref[Leased]] = {}  # weak: a turn that is dropped must lapse
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.turns)
+
+    def watch(self, turn: Leased, at_once: bool = False) -> None:
+        turn._due = 0 if at_once else monotonic() + self._interval
+        self.turns[turn.id] = weakref.ref(turn)
+        self.worker.wake(at_once)
+
+    def release(self, turn: Leased) -> None:
+        self.turns.pop(turn.id, None)
+
+    def round(self) -> Steps[float]:
+        soon = monotonic() + self._interval / 10  # a little early is fine, and lets one round serve many
+        due = [turn for turn in self._open_turns() if turn._due <= soon]
+        for first in range(0, len(due), _TURNS_AT_ONCE):
+            yield from self._renew(due[first : first + _TURNS_AT_ONCE])
+        now = monotonic()
+        return min((turn._due for turn in self._open_turns()), default=now + self._interval) - now
+
+    def save(self) -> Steps[None]:
+        """Stops renewing. Turns that are still open lapse, unless they settle, so their spend is saved."""
+        turns, self.turns = self._open_turns(), {}
+        yield from self._renew([turn for turn in turns if turn._has_spend])
+
+    def _open_turns(self) -> list[Leased]:
+        if not self.turns:
+            return []
+        turns, oldest = [], self._engine.ledger.now() - self._longest
+        for turn_id, reference in self.turns.copy().items():
+            turn = reference()
+            if turn and turn._renewed_since > oldest:
+                turns.append(turn)
+            elif self.turns.pop(turn_id, None) and turn:
+                log.warning(
+                    "Turn %s of user %r has outlasted max_duration, so its lease is no longer renewed and "
+                    "its hold will stop counting. Settle it, or raise TurnRules(max_duration=...).",
+                    turn.id, turn._caller.user,
+                )  # fmt: skip
+        return turns
+
+    def _renew(self, turns: Sequence[Leased]) -> Steps[None]:
+        due = monotonic() + self._interval
+        for turn in turns:
+            turn._due = due
+        for turn, error in (yield from checkpoint(self._engine, turns)):
+            if isinstance(error, LedgerUnavailable):
+                turn._due = monotonic() + self._interval / 4
+            elif isinstance(error, LedgerError):
+                log.error("Could not checkpoint turn %s: %s", turn.id, error)

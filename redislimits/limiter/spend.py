@@ -1,0 +1,206 @@
+"""What a turn has spent so far, as the journal entries that it will be booked as."""
+
+from collections.abc import Iterator
+from decimal import Decimal
+from typing import NamedTuple
+
+from redislimits.ledger.calls import Entry
+from redislimits.limiter.models import NONE, ModelWindows
+from redislimits.policy.amounts import EXACT, MAX_CHARGE, ZERO, Money, dollars, from_micro, to_micro
+from redislimits.policy.who import identifier
+from redislimits.pricing import Pricer, Usage
+
+_MOST_ENTRIES = 1000
+
+
+class Amounts(NamedTuple):
+    usd: int = 0  # in micro-USD
+    tokens: int = 0
+
+    def plus(self, other: "Amounts") -> "Amounts":
+        return Amounts(self.usd + other.usd, self.tokens + other.tokens)
+
+    def at_least(self, other: "Amounts") -> "Amounts":
+        return Amounts(max(self.usd, other.usd), max(self.tokens, other.tokens))
+
+
+NOTHING = Amounts()
+
+
+class Step(NamedTuple):
+    kind: str
+    model: str | None
+    provider: str | None
+    windows: frozenset[str]  # those for some models that count it
+    tokens: int
+    usd: Decimal
+    estimated: bool = False
+    cost_unknown: bool = False
+    output: int = 0  # these three are parts of `tokens`
+    cache_read: int = 0
+    cache_write: int = 0
+
+    def plus(self, other: "Step") -> "Step":
+        return self._replace(
+            tokens=self.tokens + other.tokens,
+            usd=EXACT.add(self.usd, other.usd),
+            estimated=self.estimated or other.estimated,
+            cost_unknown=self.cost_unknown or other.cost_unknown,
+            output=self.output + other.output,
+            cache_read=self.cache_read + other.cache_read,
+            cache_write=self.cache_write + other.cache_write,
+        )
+
+
+def label(value: object, name: str) -> str | None:
+    """Check a model's, provider's or kind's name."""
+    if value is None:
+        return None
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be text, got {type(value).__name__}")
+    return identifier(value, name)
+
+
+class Spend:
+    """Steps of one kind, model and provider add up unrounded, and are rounded once.
+
+    Where a method takes a `window`, that is one for some models, and only their steps count.
+    """
+
+    __slots__ = ("_in_detail", "_pricer", "_windows", "asked", "model", "provider", "steps")
+
+    def __init__(
+        self,
+        pricer: Pricer | None,
+        windows: ModelWindows,
+        in_detail: bool,
+        model: str | None,
+        provider: str | None,
+    ) -> None:
+        self._pricer = pricer  # None where nothing is in dollars
+        self._windows = windows
+        self._in_detail = in_detail  # the feed wants each kind of token
+        self.model, self.provider = model, provider
+        self.asked = model  # the model that the turn named last
+        self.steps: dict[tuple[str, str | None, str | None, frozenset[str]], Step] = {}
+
+    def empty(self) -> "Spend":
+        other = Spend(self._pricer, self._windows, self._in_detail, self.model, self.provider)
+        other.asked = self.asked
+        return other
+
+    def copy(self) -> "Spend":
+        other = self.empty()
+        other.steps = self.steps.copy()
+        return other
+
+    def seller(self, model: str | None, provider: str | None) -> str | None:
+        """The turn's provider applies to a step, unless only another one prices its model."""
+        if provider is None and self.provider and model and model != self.model and self._pricer:
+            return self._pricer.seller(self.provider, model)
+        return provider or self.provider
+
+    def price(
+        self,
+        usage: Usage | None,
+        model: str | None,
+        provider: str | None,
+        usd: Money | None,
+        kind: str,
+        estimated: bool = False,
+    ) -> Step:
+        windows = (
+            self._windows.of(model or self.asked, usage.model if usage else None)
+            if self._windows.all
+            else NONE
+        )
+        if usage is None:
+            return Step(kind, model, provider, windows, 0, dollars(usd))
+        name, cost, unknown = model or usage.model or self.model, ZERO, False
+        provider = self.seller(name, provider)
+        if usd is not None:
+            cost = dollars(usd)
+        elif self._pricer:
+            cost, unknown, name = self._pricer.cost(usage, model, provider, self.model)
+        return Step(
+            kind, name, provider, windows, usage.total_tokens, cost, estimated, unknown,
+            usage.output_tokens, usage.cache_read_tokens, usage.cache_write_tokens,
+        )  # fmt: skip
+
+    def estimate(self, prompt_tokens: int) -> Step:
+        """What a prompt alone costs."""
+        if prompt_tokens and self.model:
+            return self.price(Usage(prompt_tokens), None, None, None, "reply", estimated=True)
+        windows, unknown = self._windows.of(self.asked), self._pricer is not None
+        return Step("reply", self.model, self.provider, windows, prompt_tokens, ZERO, True, unknown)
+
+    def add(self, step: Step) -> None:
+        key = step.kind, step.model, step.provider, step.windows
+        if known := self.steps.get(key):
+            step = known.plus(step)
+        elif len(self.steps) >= _MOST_ENTRIES:
+            raise ValueError(f"a turn can have at most {_MOST_ENTRIES} different kinds and models")
+        if step.tokens > MAX_CHARGE or step.usd > MAX_CHARGE // 1_000_000:
+            raise ValueError(f"one charge can be at most {MAX_CHARGE:,} tokens or ${from_micro(MAX_CHARGE)}")
+        self.steps[key] = step
+
+    def top_up(self, prompt_tokens: int, reserved: Amounts) -> None:
+        """Stand in for unreported usage: the prompt's estimate, raised to the turn's reservation."""
+        step, spent = self.estimate(prompt_tokens), self.totals()
+        cost, tokens = max(step.usd, from_micro(reserved.usd - spent.usd)), reserved.tokens - spent.tokens
+        unknown = step.cost_unknown and not cost
+        self.add(step._replace(usd=cost, tokens=max(step.tokens, tokens), cost_unknown=unknown))
+
+    def add_held(
+        self, prompt_tokens: int, model: str | None, provider: str | None, kind: str, held: Amounts
+    ) -> None:
+        """Stand in for a call of which nothing more is known than what it held."""
+        usage = Usage(prompt_tokens, max(0, held.tokens - prompt_tokens))
+        self.add(self.price(usage, model, provider, from_micro(held.usd), kind, estimated=True))
+
+    def beyond(self, booked: "Spend") -> "Spend":
+        """One step's spend, less what was `booked` for it before."""
+        rest, (usd, tokens) = self.empty(), booked.totals()
+        for step in self.steps.values():
+            own = to_micro(step.usd)
+            part = Amounts(max(0, own - usd), max(0, step.tokens - tokens))
+            usd, tokens = usd - (own - part.usd), tokens - (step.tokens - part.tokens)
+            if part != NOTHING:
+                step = step._replace(output=min(step.output, part.tokens), cache_read=0, cache_write=0)
+                rest.add(step._replace(usd=from_micro(part.usd), tokens=part.tokens))
+        return rest
+
+    @property
+    def windows(self) -> frozenset[str]:
+        """The windows for some models that count any step."""
+        return NONE.union(*(step.windows for step in self.steps.values())) if self._windows.all else NONE
+
+    def _steps_in(self, window: str | None) -> Iterator[Step]:
+        return (step for step in self.steps.values() if window is None or window in step.windows)
+
+    def totals(self, window: str | None = None) -> Amounts:
+        usd = tokens = 0
+        for step in self._steps_in(window):
+            usd, tokens = usd + to_micro(step.usd), tokens + step.tokens
+        return Amounts(usd, tokens)
+
+    def entries(self, window: str | None = None) -> list[Entry]:
+        return [self._entry(step) for step in self._steps_in(window)]
+
+    def _entry(self, step: Step) -> Entry:
+        entry: Entry = {"kind": step.kind, "tokens": step.tokens, "usd": to_micro(step.usd)}
+        if step.model:
+            entry["model"] = step.model
+        if step.provider:
+            entry["provider"] = step.provider
+        if step.estimated:
+            entry["estimated"] = True
+        if step.cost_unknown:
+            entry["cost_unknown"] = True
+        if self._in_detail and step.tokens:
+            entry["usage"] = {
+                "output": step.output,
+                "cache_read": step.cache_read,
+                "cache_write": step.cache_write,
+            }
+        return entry
