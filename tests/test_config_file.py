@@ -87,6 +87,14 @@ def test_floats_are_exact_money(load):
     assert limiter.price(Usage(1_000_000), model="gpt-4.1") == Decimal("0.12345678901234567891")
 
 
+def test_a_price_for_each_provider(load):
+    sellers = (('provider = "A"', 1), ('provider = "b"', 5), ("", 9))
+    text = "".join(f"[[prices.x]]\n{line}\ninput = {usd}\noutput = 0\n" for line, usd in sellers)
+    limiter = load(f'{REDIS}{WINDOW}usd = 1\n{text}[prices.y]\nprovider = "a"\ninput = 2\noutput = 0')
+    named = [("x", "a"), ("x", "b"), ("x", "c"), ("b/x", None), ("y", "a")]
+    assert [limiter.price(Usage(10**6), model=m, provider=p) for m, p in named] == [1, 5, 9, 5, 2]
+
+
 def test_other_floats_are_plain(load):
     read = options(load(REDIS + 'warn_at = 0.5\nthresholds = [0.5, "0.9", 1]\ntimeout = 0.25'))
     assert (read.warn_at, read.thresholds, read.timeout) == (0.5, (0.5, 0.9, 1), 0.25)
@@ -149,6 +157,10 @@ def test_overrides_outrank_the_file(load):
         ("[prices.openai/gpt-5]", ['write [prices."openai/gpt-5"]']),
         ("[prices.m]\ninput = 1", ["[prices.m]", "output is missing"]),
         ("[prices.m]\ninput = 1\nouput = 1", ["[prices.m]", "did you mean 'output'"]),
+        ("[prices.m]\nprovider = 7\ninput = 1\noutput = 1", ["[prices.m]", "provider must be one name"]),
+        ("[prices.m]\nprovidr = 'a'", ["did you mean 'provider'"]),
+        ("[[prices.m]]\ninput = 1\noutput = 1\n" * 2, ["a different provider"]),
+        ("[[prices.gpt-4.1]]\ninput = 1\noutput = 1", ['write [prices."gpt-4.1"]']),
         ("[prices]\ninput = 1", ["[prices.my-model]"]),
         ("journal_max = 0", ["journal_max", 'write "none"']),
         ("journal_for = false", ["journal_for", 'write "none"']),

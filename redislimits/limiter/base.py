@@ -209,5 +209,5 @@ class BaseLimiter(Generic[TurnType]):
             raise ValueError("charge needs usage or usd=")
         read = None if usage is None else Usage.from_response(usage)
         model, provider = label(model, "model"), label(provider, "provider")
-        spend.add(spend.price(read, model, provider, usd, label(kind, "kind") or "reply"))
+        spend.record(read, model, provider, usd, label(kind, "kind") or "reply")
         return charges.charge(self._runtime, caller, spend, charge_id, at)

@@ -35,7 +35,7 @@ _NUMBERS = (
 
 # Where a key belongs, for one that turns up somewhere else.
 _HOMES: dict[str, str] = {
-    **dict.fromkeys(Price.model_fields, "under [prices.MODEL]"),
+    **dict.fromkeys(("provider", *Price.model_fields), "under [prices.MODEL]"),
     **dict.fromkeys(("kind", *Window.model_fields), "under [[windows]]"),
     "duration": "to a rolling or first_use window",
     **dict.fromkeys(("unit", "week_starts_on", "anchor"), "to a calendar window"),
@@ -115,20 +115,41 @@ def _turn(table: object) -> TurnRules:
 
 def _dotted_name(name: str, table: dict[str, Any]) -> str:
     """TOML reads [prices.gpt-4.1] as a table "1" inside a table "gpt-4"."""
-    while inner := next((key for key in table if isinstance(table[key], dict)), None):
-        name, table = f"{name}.{inner}", table[inner]
+    for key, value in table.items():
+        inner = value[0] if isinstance(value, list) and value else value
+        if isinstance(inner, dict):
+            return _dotted_name(f"{name}.{key}", inner)
     return name
 
 
-def _prices(tables: object) -> dict[str, Price]:
-    if not isinstance(tables, dict) or not all(isinstance(table, dict) for table in tables.values()):
-        raise ConfigError("prices: give each model a table of its own, such as [prices.my-model]")
+def _price(model: str, table: dict[str, Any]) -> tuple[str | tuple[str, str], Price]:
+    if (dotted := _dotted_name(model, table)) != model:
+        raise ConfigError(f'[prices.{dotted}]: a name with a dot needs quotes: write [prices."{dotted}"]')
+    with _at(f"[prices.{model}]"):
+        _check_keys(table, ("provider", *Price.model_fields), ConfigError)
+        price = _build(Price, {key: value for key, value in table.items() if key != "provider"})
+        match table.get("provider"):
+            case None:
+                return model, price
+            case str(provider) if provider.strip():
+                return (provider.strip().lower(), model), price
+        raise ConfigError('provider must be one name in quotes, such as "azure"')
+
+
+def _prices(tables: object) -> dict[str | tuple[str, str], Price]:
+    """A model has one table, or in double brackets one for each provider."""
+    layout = ConfigError("prices: give each model a table of its own, such as [prices.my-model]")
+    if not isinstance(tables, dict):
+        raise layout
     prices = {}
-    for model, table in tables.items():
-        if (dotted := _dotted_name(model, table)) != model:
-            raise ConfigError(f'[prices.{dotted}]: a name with a dot needs quotes: write [prices."{dotted}"]')
-        with _at(f"[prices.{model}]"):
-            prices[model] = _build(Price, table)
+    for model, listed in tables.items():
+        for table in listed if isinstance(listed, list) and listed else [listed]:
+            if not isinstance(table, dict):
+                raise layout
+            key, price = _price(model, table)
+            if key in prices:
+                raise ConfigError(f"[[prices.{model}]]: each of its tables needs a different provider")
+            prices[key] = price
     return prices
 
 

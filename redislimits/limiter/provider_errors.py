@@ -18,9 +18,14 @@ def _status(error: BaseException) -> object:
 def was_turned_down(error: BaseException | None) -> bool:
     """Whether this is an SDK's error for a 4xx answer, or was raised because of one."""
     for _ in range(_DEEPEST):
-        if error is None:
+        if isinstance(error, ExceptionGroup):
+            return all(map(was_turned_down, error.exceptions))
+        if not isinstance(error, Exception):  # nothing, or a cancellation
             break
         if isinstance(status := _status(error), int):
             return 400 <= status < 500 and status not in _GAVE_UP
+        # A call that got no answer may have run, even if it was made because an earlier one was turned down.
+        if isinstance(error, TimeoutError | ConnectionError) or "request" in dir(error):
+            break
         error = error.__cause__ or error.__context__
     return False

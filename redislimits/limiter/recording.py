@@ -48,7 +48,7 @@ class Recording:
                     self.unread = self.unread.at_least(Amounts(stated))
                 raise
         if read is not None or usd is not None:
-            self.spend.add(self.spend.price(read, model, provider, usd, kind))
+            self.spend.record(read, model, provider, usd, kind, self.prompt_tokens)
         self.tool_calls += (read.tool_calls if read else 0) if calls is None else calls
 
     def end_stream(self, stream: Metered, finished: bool) -> None:
@@ -56,6 +56,7 @@ class Recording:
             self.streams.remove(stream)
             usage = stream.add_to(self.spend, finished)
             self.tool_calls += usage.tool_calls if usage else 0
+            self.made_calls |= stream.turned_down  # which is known to have cost nothing
             if usage is None and (finished or stream.meter.seen):
                 self.unread = self.unread or NOTHING
 

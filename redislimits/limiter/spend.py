@@ -108,24 +108,49 @@ class Spend:
         usd: Money | None,
         kind: str,
         estimated: bool = False,
+        asked: str | None = None,
     ) -> Step:
+        """`model` is always the one priced. `asked` stands for the turn's model, in this step alone."""
         windows = (
-            self._windows.of(model or self.asked, usage.model if usage else None)
+            self._windows.of(model or asked or self.asked, usage.model if usage else None)
             if self._windows.all
             else NONE
         )
         if usage is None:
             return Step(kind, model, provider, windows, 0, dollars(usd))
-        name, cost, unknown = model or usage.model or self.model, ZERO, False
+        asked = asked or self.model
+        name, unknown = model or usage.model or asked, False
         provider = self.seller(name, provider)
-        if usd is not None:
-            cost = dollars(usd)
-        elif self._pricer:
-            cost, unknown, name = self._pricer.cost(usage, model, provider, self.model)
+        if usd is None and self._pricer:
+            cost, unknown, name, guessed = self._pricer.assess(usage, model, provider, asked)
+        else:
+            cost, guessed = ZERO if usd is None else dollars(usd), usage._estimated
         return Step(
-            kind, name, provider, windows, usage.total_tokens, cost, estimated, unknown,
+            kind, name, provider, windows, usage.total_tokens, cost, estimated or guessed, unknown,
             usage.output_tokens, usage.cache_read_tokens, usage.cache_write_tokens,
         )  # fmt: skip
+
+    def record(
+        self,
+        usage: Usage | None,
+        model: str | None,
+        provider: str | None,
+        usd: Money | None,
+        kind: str,
+        prompt_tokens: int = 0,
+        asked: str | None = None,
+    ) -> None:
+        """Add a step for each response in `usage`, or none if any of them is refused.
+
+        `prompt_tokens` stands in for an input that a server reported as zero.
+        """
+        if usage is None or usage._report is None or usd is not None:
+            self.add(self.price(usage, model, provider, usd, kind, asked=asked))
+            return
+        after = self.copy()
+        for response in usage._responses(prompt_tokens):
+            after.add(self.price(response, model, provider, None, kind, asked=asked))
+        self.steps = after.steps
 
     def estimate(self, prompt_tokens: int) -> Step:
         """What a prompt alone costs."""

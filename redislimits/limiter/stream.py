@@ -5,6 +5,7 @@ from collections.abc import AsyncIterable, Callable, Iterable
 from typing import Any, Generic, Self, TypeVar
 
 from redislimits.errors import TurnClosed
+from redislimits.limiter.provider_errors import was_turned_down
 from redislimits.limiter.spend import Spend
 from redislimits.pricing import StreamMeter, Usage
 
@@ -17,28 +18,40 @@ class Metered:
     def __init__(self, prompt_tokens: int, model: str | None, provider: str | None, kind: str) -> None:
         self.meter = StreamMeter(prompt_tokens)
         self.missed = False  # its turn settled before the first chunk
+        self.turned_down = False  # the provider answered with a 4xx
         self._model, self._provider, self._kind = model, provider, kind
 
     def add_to(self, spend: Spend, finished: bool) -> Usage | None:
         """None if there is nothing to go by, or nothing to be believed."""
         try:
             usage, estimated = self.meter.result(finished)
-            if self.meter.unreadable or (estimated and not usage.total_tokens):
+            if self.turned_down or self.meter.unreadable or (estimated and not usage.total_tokens):
                 return None
-            spend.add(spend.price(usage, self._model, self._provider, None, self._kind, estimated))
+            spend.record(usage, self._model, self._provider, None, self._kind)
         except ValueError:  # past what one charge can be
             return None
         return usage
+
+    def note_failure(self, error: BaseException) -> None:
+        self.turned_down |= not self.meter.seen and was_turned_down(error)
 
     def require_readable(self) -> None:
         if self.missed:
             raise TurnClosed("this stream's turn settled before it was read: read it inside the turn")
 
 
-def _closers(*streams: object) -> list[Callable[[], Any]]:
-    """An SDK's stream and the iterator that it hands out may each hold the connection."""
+def _closers(names: tuple[str, ...], *streams: object) -> list[Callable[[], Any]]:
+    """An SDK's stream and the iterator that it hands out may each hold the connection.
+
+    `names` are the methods that the caller can use, best first: LiteLLM's streams have both kinds.
+    """
+
+    def closer(stream: object) -> Any:
+        return next(filter(None, (getattr(stream, name, None) for name in names)), None)
+
     distinct = {id(stream): stream for stream in streams}.values()
-    found = (getattr(stream, "aclose", None) or getattr(stream, "close", None) for stream in distinct)
+    # Older LiteLLM streams have no way to close, but the provider's stream inside them has.
+    found = (closer(stream) or closer(getattr(stream, "completion_stream", None)) for stream in distinct)
     return [close for close in found if close]
 
 
@@ -49,7 +62,7 @@ class Stream(Generic[Chunk]):
         self, chunks: Iterable[Chunk], metered: Metered, end: Callable[[Metered, bool], None]
     ) -> None:
         self._chunks, self._metered, self._end = iter(chunks), metered, end
-        self._closers = _closers(self._chunks, chunks)
+        self._closers = _closers(("close",), self._chunks, chunks)
 
     def __iter__(self) -> Self:
         return self
@@ -59,6 +72,7 @@ class Stream(Generic[Chunk]):
         try:
             chunk = next(self._chunks)
         except BaseException as error:
+            self._metered.note_failure(error)
             self._end(self._metered, isinstance(error, StopIteration))
             self.close()
             raise
@@ -85,7 +99,7 @@ class AsyncStream(Generic[Chunk]):
         self, chunks: AsyncIterable[Chunk], metered: Metered, end: Callable[[Metered, bool], None]
     ) -> None:
         self._chunks, self._metered, self._end = aiter(chunks), metered, end
-        self._closers = _closers(self._chunks, chunks)
+        self._closers = _closers(("aclose", "close"), self._chunks, chunks)
         self._closed = False
 
     def __aiter__(self) -> Self:
@@ -98,6 +112,7 @@ class AsyncStream(Generic[Chunk]):
         try:
             chunk = await anext(self._chunks)
         except BaseException as error:
+            self._metered.note_failure(error)
             self._end(self._metered, isinstance(error, StopAsyncIteration))
             await self.aclose()
             raise

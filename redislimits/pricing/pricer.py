@@ -100,13 +100,13 @@ class Pricer:
         self, usage: Usage, model: str | None, provider: str | None, turn_model: str | None
     ) -> tuple[Decimal, bool, str | None]:
         """Price spend that has happened: unrounded USD, whether that is a lower bound, and the model."""
-        # Most turns: bare counts, and one model that has a price.
-        if usage._report is None and (name := model or turn_model) and (rates := self._rates(provider, name)):
-            return rates.cost(usage._counts), False, name
         return self.assess(usage, model, provider, turn_model)[:3]
 
     def assess(self, usage: Usage, model: str | None, provider: str | None, turn_model: str | None) -> Cost:
         """As `cost`, and whether the price is a guess."""
+        # Most turns: bare counts, and one model that has a price.
+        if usage._report is None and (name := model or turn_model) and (rates := self._rates(provider, name)):
+            return Cost(rates.cost(usage._counts), False, name, False)
         bill, name = self._bill(usage, model, provider, turn_model)
         if not usage.total_tokens:  # a reported zero is zero at any price
             bill.missing.clear()

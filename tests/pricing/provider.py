@@ -1,7 +1,7 @@
 """A provider on loopback, so that frameworks build their objects from real replies.
 
 Every reply has the same counts. A request that offers tools, and has no tool's result yet, is asked
-to run the first of them.
+to run the first of them. Under /status/N, every reply is an error with that status.
 """
 
 import json
@@ -108,6 +108,11 @@ class Handler(BaseHTTPRequestHandler):
         if request.get("tools") and b"call_1" not in body and b"toolu_1" not in body:
             first = request["tools"][0]
             tool = first.get("function", first)["name"]
+        if self.path.startswith("/status/"):
+            self.send_response(int(self.path.split("/")[2]))
+            self.send_header("content-length", "0")
+            self.end_headers()
+            return
         api = self.path.partition("?")[0].rpartition("/")[2]
         reply = {"completions": chat, "responses": responses, "messages": messages}[api](request, tool)
         if isinstance(reply, dict):
