@@ -147,9 +147,12 @@ class Spend:
         if usage is None or usage._report is None or usd is not None:
             self.add(self.price(usage, model, provider, usd, kind, asked=asked))
             return
-        after = self.copy()
-        for response in usage._responses(prompt_tokens):
-            after.add(self.price(response, model, provider, None, kind, asked=asked))
+        after, responses = self.copy(), usage._responses(prompt_tokens)
+        # A name that one response answers to is no alias for the models of the others.
+        is_real = any(response.model == (asked or self.model) for response in responses)
+        for response in responses:
+            name = (is_real and response.model) or asked
+            after.add(self.price(response, model, provider, None, kind, asked=name))
         self.steps = after.steps
 
     def estimate(self, prompt_tokens: int) -> Step:

@@ -92,6 +92,12 @@ def tokens(fields: Fields, *names: str) -> int:
     return 0
 
 
+def providers_id(value: object) -> str | None:
+    """A response's id, unless it is one that LangChain or the OpenAI Agents SDK made up."""
+    found = label(value)
+    return None if found is None or found.startswith(("lc_run-", "run-", "__fake_id__")) else found
+
+
 def model_name(value: object) -> str | None:
     """The name comes from outside and goes into the journal, so it is made short and valid text."""
     name = label(value)

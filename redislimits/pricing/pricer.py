@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 from redislimits.errors import ConfigError, UnpricedModel
 from redislimits.policy.amounts import EXACT, ZERO
 from redislimits.policy.validation import suggestion
+from redislimits.pricing.bill import Bill
 from redislimits.pricing.names import is_free, says_more, split, stem
 from redislimits.pricing.own import OwnPrices
 from redislimits.pricing.rates import Rates
-from redislimits.pricing.report import BATCH, Report, Variant
+from redislimits.pricing.report import Report, Variant
 from redislimits.pricing.table import table_rates
 from redislimits.pricing.usage import Usage
 
@@ -23,10 +24,6 @@ logger = logging.getLogger("redislimits")
 _POLICIES = ("reject", "ignore")
 _REMEMBERED = 4096  # model names can come from outside, so every cache is bounded
 _PRICE_PERIOD = 1800  # the table's prices change only on the hour or the half hour
-# These sellers halve every rate in a batch, though the table says so only for some models and dates.
-_HALF_IN_BATCHES = ("anthropic", "aws", "azure", "google", "groq", "mistral", "openai")
-_HALF = Decimal("0.5")
-_DEARER = {("speed", "fast"), *(("service_tier", tier) for tier in ("priority", "fast", "ultrafast"))}
 _FIXES = (
     "Check the name, pass provider=..., add prices={'name': Price(input=..., output=...)} in USD per "
     "million tokens, or set unpriced='ignore' to count it as free."
@@ -38,19 +35,6 @@ class Cost(NamedTuple):
     unknown: bool  # some of it has no price, so `usd` is a lower bound
     model: str | None  # the one that was priced
     estimated: bool
-
-
-class _Bill:
-    """The known part of a price, and what keeps it from being exact."""
-
-    def __init__(self) -> None:
-        self.usd = ZERO
-        self.missing: list[str] = []  # has no price, and adds nothing
-        self.too_low: list[str] = []  # has no rate, and is billed at a lower one or not at all
-        self.doubts: list[str] = []
-
-    def add(self, usd: Decimal) -> None:
-        self.usd = EXACT.add(self.usd, usd)
 
 
 class Pricer:
@@ -116,14 +100,14 @@ class Pricer:
 
     def _bill(
         self, usage: Usage, model: str | None, provider: str | None, turn_model: str | None
-    ) -> tuple[_Bill, str | None]:
-        bill, name = _Bill(), None
+    ) -> tuple[Bill, str | None]:
+        bill, name = Bill(), None
         for report in (usage._report or Report(usage._counts)).responses():
             name = self._add_response(bill, report, model, provider, turn_model)
         return bill, name
 
     def _add_response(
-        self, bill: _Bill, report: Report, model: str | None, provider: str | None, turn_model: str | None
+        self, bill: Bill, report: Report, model: str | None, provider: str | None, turn_model: str | None
     ) -> str | None:
         """Add one response to the bill, and give the model that was priced."""
         if report.cost is not None:
@@ -138,7 +122,7 @@ class Pricer:
         elif name is None or rates is None:
             bill.missing.append(_describe(provider, name))
         else:
-            _add_tokens(bill, report, rates, _describe(provider, name))
+            bill.add_tokens(report, rates, _describe(provider, name))
             for kind, searches in report.searches:
                 # A user's Price is for tokens only, so fees always come from the table.
                 listings = (
@@ -215,7 +199,7 @@ class Pricer:
             else:
                 logger.warning("No price is known for %s, so it is booked as cost_unknown. %s", what, _FIXES)
 
-    def _log(self, bill: _Bill) -> None:
+    def _log(self, bill: Bill) -> None:
         self._log_missing(bill.missing)
         for what in filter(self._is_news, bill.too_low):
             logger.warning("No rate is known for %s, so the cost is a lower bound.", what)
@@ -230,26 +214,6 @@ class Pricer:
                 del self._logged[next(iter(self._logged))]
             self._logged[what] = None
             return True
-
-
-def _add_tokens(bill: _Bill, report: Report, rates: Rates, model: str) -> None:
-    tokens_in, requests = report.counts[0], report.requests
-    # A sum of requests is not one long request. They are taken to be of one length.
-    tier = rates.for_length(report.context or (tokens_in // requests if requests else 0))
-    if requests != 1 and rates.for_length(tokens_in) is not rates:
-        bill.doubts.append("a sum of requests, some of which may have been at long-context rates")
-    usd = tier.of_tokens(report.counts, report.special_tokens)
-    unlisted = set(report.variant) - set(rates.variant)
-    if unlisted >= set(BATCH) and (rates.listing is None or rates.listing[0] in _HALF_IN_BATCHES):
-        usd = EXACT.multiply(usd, _HALF)
-    if rates.listing is not None:
-        bill.too_low += (f"the {way} {value!r} of {model}" for way, value in sorted(unlisted & _DEARER))
-    bill.too_low += (
-        f"the {kind} tokens of {model}" for kind, _ in report.special_tokens if kind in rates.unrated
-    )
-    bill.add(EXACT.multiply(usd, report.surcharge) if report.surcharge else usd)
-    if "requests" in rates.fees:
-        bill.add(EXACT.multiply(rates.fees["requests"], 1 if requests is None else requests))
 
 
 def _table_rates_in_period(provider: str | None, model: str, variant: Variant, period: float) -> Rates | None:

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from redislimits.policy.amounts import MAX_CHARGE, count
 from redislimits.pricing.estimates import Tally
-from redislimits.pricing.fields import model_name, view
+from redislimits.pricing.fields import model_name, providers_id, view
 from redislimits.pricing.frames import Frames
 from redislimits.pricing.replies import Replies, Reply
 from redislimits.pricing.report import NO_COUNTS, Report, joined
@@ -88,7 +88,7 @@ class StreamMeter:
             report = report._replace(unpriced=(*report.unpriced, "audio or images that were never counted"))
         return report._replace(
             model=report.model or model_name(reply.model or self._replies.session.get("model")),
-            response_id=report.response_id or reply.id,
+            response_id=report.response_id or providers_id(reply.id),
             tool_calls=max(len(reply.tool_calls), report.tool_calls),
         )
 

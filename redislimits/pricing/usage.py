@@ -87,7 +87,7 @@ class Usage:
     @property
     def tool_calls(self) -> int:
         """How many tools the response asks the application to run."""
-        return 0 if self._report is None else self._report.tool_calls
+        return 0 if self._report is None else sum(each.tool_calls for each in self._report.responses())
 
     @property
     def _response_id(self) -> str | None:

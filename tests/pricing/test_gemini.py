@@ -89,7 +89,7 @@ def test_responses_joined_by_automatic_function_calling_are_all_charged(pricer: 
     assert meter.result(False) == (Usage(220, 15), True)
     meter.feed(response(response_id="r2", finish=STOP, prompt_token_count=120, candidates_token_count=8))
     usage, estimated = meter.result(True)
-    assert (usage, estimated) == (Usage(220, 13), False)
+    assert (usage, estimated, usage.tool_calls) == (Usage(220, 13), False, 1)
     assert pricer.price(usage, None, None) == pricer.price(Usage(220, 13), MODEL, None)
 
 

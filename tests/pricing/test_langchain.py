@@ -80,6 +80,11 @@ def test_chunks_add_up_unless_they_are_running_totals():
     assert metered(split).result(True) == metered(running).result(True) == (Usage(1000, 100), False)
 
 
+def test_its_own_ids_are_not_a_providers():
+    assert metered([chunk("Hi", 1000, 60)]).result(True)[0]._response_id is None
+    assert Usage.from_response(chunk("Hi", 1000, 60))._response_id is None
+
+
 def test_events_count_once(url):
     async def events():
         chain = gpt(url) | (lambda message: message)

@@ -154,7 +154,8 @@ pricer = Pricer({"m": Price(input=1, output=1)}, "reject", time.time)
 pricer.require([(None, "m")])
 usage = Usage.from_response({"model": "m", "usage": {"input_tokens": 1, "output_tokens": 1}})
 assert pricer.cost(usage, None, None, "m")[0] == pricer.price(usage, None, None) > 0
-print(sys.modules.keys() & {"genai_prices", "openai", "anthropic", "cohere", "google.genai"})
+frameworks = {"agents", "botocore", "langchain_core", "litellm", "pydantic_ai"}
+print(sys.modules.keys() & {"genai_prices", "openai", "anthropic", "cohere", "google.genai", *frameworks})
 """
     run = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
     assert run.stdout.strip() == "set()"

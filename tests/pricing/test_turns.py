@@ -64,6 +64,13 @@ def test_each_model_of_a_stream_has_its_entry_and_its_windows(build):
     assert limiter.spending("anna")["n"].spent_usd == Decimal("0.000317")
 
 
+def test_a_model_that_takes_over_from_ones_own_has_its_own_price(limiter):
+    with limiter.turn("anna", model="m") as turn:
+        list(turn.stream(answer("a", 100) + answer("b", 200, "gpt-4o")))
+    costs = {entry.model: entry.usd for entry in limiter.history("anna")}
+    assert costs == {"m": Decimal("0.000405"), "gpt-4o": Decimal("0.00057")}
+
+
 def test_zeros_from_a_server_are_estimated_and_ones_own_are_not(limiter):
     with limiter.turn("anna", model="m", prompt=PROMPT) as turn:
         turn.record(Usage(0, 0))

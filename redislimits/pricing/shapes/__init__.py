@@ -1,7 +1,7 @@
 """One reader for each provider or framework. None of them imports the package that it reads."""
 
 from redislimits.pricing.estimates import Tally
-from redislimits.pricing.fields import Fields, either_case, label, model_name, view
+from redislimits.pricing.fields import Fields, either_case, label, model_name, providers_id, view
 from redislimits.pricing.replies import Replies
 from redislimits.pricing.report import Report
 from redislimits.pricing.shapes import (
@@ -78,10 +78,9 @@ def _read(response: Fields) -> Report | None:
     if report is None:
         return None
     model = model_name(response.get("model") or either_case(response, "model_version"))
-    response_id = label(response.get("id") or either_case(response, "response_id"))
     report = report._replace(
         model=model or report.model,
-        response_id=None if response_id == openai_agents.NO_ID else response_id,
+        response_id=providers_id(response.get("id") or either_case(response, "response_id")),
         tool_calls=client_calls(response) if held else 0,
     )
     if all(report.counts[:2]) or report.earlier:

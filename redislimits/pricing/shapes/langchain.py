@@ -28,7 +28,7 @@ _DETAILS = ("input_token_details", "output_token_details")
 _REALTIME_DETAILS = ("cached_tokens", "text_tokens", "audio_tokens")  # under the same names
 _TIERS = ("priority", "flex")
 _OTHER_MESSAGES = ("tool", "human", "system", "ToolMessageChunk")
-_RUN_IDS = ("lc_run-", "run-")  # LangChain's own, which no provider has
+_STEADY_IDS = ("lc_run-", "run-", "resp_")  # every chunk of a message has the same one
 _STOPS = ("finish_reason", "stop_reason", "stopReason", "done_reason")
 
 
@@ -75,16 +75,11 @@ def _model(metadata: Fields) -> object:
     return metadata.get("model_name") or metadata.get("model") or metadata.get("model_id")
 
 
-def _response_id(message: Fields) -> str | None:
-    found = label(view(message, "response_metadata").get("id") or message.get("id"))
-    return None if found is None or found.startswith(_RUN_IDS) else found
-
-
 def _message(message: Fields, read: Read) -> Report:
     metadata, usage = view(message, "response_metadata"), view(message, "usage_metadata")
     about = {
         "model": _model(metadata),
-        "id": _response_id(message),
+        "id": metadata.get("id") or message.get("id"),
         "service_tier": metadata.get("service_tier"),
         "output": [message.get("content"), message.get("tool_calls")],
     }
@@ -151,7 +146,7 @@ def _event(event: Fields, kind: str, replies: Replies) -> bool:
 def _reply(message: Fields, replies: Replies, *, writes: bool) -> Reply:
     # A graph's nodes may stream at once, and only their ids tell them apart.
     message_id = label(message.get("id"))
-    trusted = message_id is not None and message_id.startswith((*_RUN_IDS, "resp_"))
+    trusted = message_id is not None and message_id.startswith(_STEADY_IDS)
     if message_id is not None and message_id == replies.latest.id:
         return replies.latest
     return replies.find(message_id, writes=writes, trusted=trusted)

@@ -7,8 +7,6 @@ from redislimits.pricing.report import Report
 from redislimits.pricing.shapes import openai
 from redislimits.pricing.shapes.shape import Read, Shape
 
-NO_ID = "__fake_id__"  # the id of every response that came through a chat API
-
 
 def _usage(usage: Fields, response: Fields) -> Report | None:
     if not (has(usage, "requests") and has(usage, "input_tokens_details", "request_usage_entries")):
