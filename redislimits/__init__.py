@@ -12,6 +12,7 @@ from redislimits.errors import (
 )
 from redislimits.limiter.asynchronous import AsyncLimiter, AsyncTurn
 from redislimits.limiter.blocking import Limiter, Turn
+from redislimits.limiter.events import Event
 from redislimits.limiter.operator.grants import Grant
 from redislimits.limiter.operator.history import JournalEntry
 from redislimits.limiter.operator.settings import UserSettings
@@ -28,6 +29,7 @@ __all__ = [
     "Calendar",
     "ConfigError",
     "CostUnanswered",
+    "Event",
     "FirstUse",
     "Grant",
     "JournalEntry",

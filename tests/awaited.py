@@ -6,6 +6,7 @@ import threading
 from functools import cache
 
 from redislimits import AsyncTurn
+from redislimits.limiter.events import Events
 
 
 @cache
@@ -53,7 +54,7 @@ class Awaited:
         def call(*args, **keywords):
             result = member(*args, **keywords)
             result = wait(result) if inspect.isawaitable(result) else result
-            return Awaited(result) if isinstance(result, AsyncTurn) else result
+            return Awaited(result) if isinstance(result, AsyncTurn | Events) else result
 
         return call
 
@@ -61,7 +62,7 @@ class Awaited:
         return Awaited(self.inner.stream(_AsyncChunks(chunks), **keywords))
 
     def __iter__(self):
-        return self
+        return iter(self.inner) if isinstance(self.inner, Events) else self
 
     def __next__(self):
         try:

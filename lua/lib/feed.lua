@@ -7,15 +7,21 @@ local server = require("lib.server")
 
 local feed = {}
 
-local IDLE_LIFE = 90 * 86400000 -- an idle stream stays, for the sake of its groups' places
+feed.IDLE_LIFE = 90 * 86400000 -- an idle stream stays, for the sake of its groups' places
+local MOST_TRIMMED, FULL_TRIM = "5000", 4000 -- events; whole nodes go, so a trim stops a little short
 local text = server.text
+
+-- Drops the rest of what is too old, and keeps the stream on.
+function feed.keep(self)
+  if self.trimmed < FULL_TRIM then -- so less than a node of events is left to go, and this is quick
+    redis.call("XTRIM", self.key, "MINID", self.oldest)
+  end
+  server.keep(self.key, self.span + feed.IDLE_LIFE, true)
+end
 
 local function save(self)
   if self.is_written then
-    if self.trimmed == 0 then -- less than a node of events is too old, so this is quick
-      redis.call("XTRIM", self.key, "MINID", self.oldest)
-    end
-    server.keep(self.key, self.span + IDLE_LIFE, true)
+    feed.keep(self)
   end
 end
 
@@ -26,7 +32,7 @@ function feed.open(call)
     return call.shared[key]
   end
   local oldest = text(math.max(0, call.now - span))
-  local trimmed = redis.pcall("XTRIM", key, "MINID", "~", oldest)
+  local trimmed = redis.pcall("XTRIM", key, "MINID", "~", oldest, "LIMIT", MOST_TRIMMED)
   local fault = type(trimmed) == "table" and tostring(trimmed.err)
     or redis.acl_check_cmd and not redis.acl_check_cmd("XADD", key, "*", "id", "") and "XADD is not allowed"
   if fault then

@@ -162,6 +162,27 @@ class Grant(Change, total=False):
     expires_at: int
 
 
+class FindKeys(TypedDict):
+    cursor: str
+
+
+class Erase(Change):
+    is_last: bool
+
+
+class JoinFeed(TypedDict):
+    group: str
+    joined: NotRequired[bool]
+
+
+class TakeEvents(TypedDict):
+    id: str
+    group: str
+    limit: int
+    redeliver_after: int
+    is_new: bool  # the group, so what this stream has dropped was before its time
+
+
 class Nothing(TypedDict):
     pass
 
@@ -212,6 +233,15 @@ class GrantRow(NamedTuple):
     left: int
     granted_at: int
     expires_at: int | None
+
+
+class StoredEvent(NamedTuple):
+    position: str  # in its stream
+    id: str
+    type: Any
+    at: int
+    about: dict[str, Any]
+    data: dict[str, Any]
 
 
 class StoreRow(NamedTuple):
@@ -290,6 +320,17 @@ class Granted(NamedTuple):
     grant: GrantRow | None  # None for an id that was revoked first, or whose subject was erased
 
 
+class FoundKeys(NamedTuple):
+    cursor: str
+    names: list[str]
+
+
+class Taken(NamedTuple):
+    events: list[StoredEvent]
+    is_gap: bool
+    last: str | None  # the stream's last position, if the group has taken and acknowledged all of it
+
+
 def _decision(now: int, status: str, *answer: Any) -> Admitted | Refused | Closed:
     if status == "admitted":
         crossings, began, left, is_lower_bound, cap = answer
@@ -333,6 +374,18 @@ def _store_rows(now: int, status: str, rows: Any) -> list[StoreRow]:
     return [StoreRow(*row) for row in rows]
 
 
+def _found_keys(now: int, status: str, cursor: Any, names: Any) -> FoundKeys:
+    return FoundKeys(text(cursor), [text(name) for name in names])
+
+
+def _is_known(now: int, status: str, is_known: int) -> bool:
+    return is_known == 1
+
+
+def _taken(now: int, status: str, rows: Any, is_gap: int, last: Any) -> Taken:
+    return Taken([StoredEvent(*row) for row in json.loads(rows)], is_gap == 1, text(last) if last else None)
+
+
 def _done(now: int, status: str) -> None:
     return None
 
@@ -361,6 +414,11 @@ SET_SETTINGS: Operation[SetSettings, Settings] = Operation("set_settings", _sett
 GRANT: Operation[Grant, Granted] = Operation("grant", _granted)
 REVOKE: Operation[Grant, None] = Operation("revoke", _done)
 LIST_GRANTS: Operation[Nothing, list[GrantRow]] = Operation("list_grants", _grants)
+FIND_KEYS: Operation[FindKeys, FoundKeys] = Operation("find_keys", _found_keys)
+ERASE: Operation[Erase, None] = Operation("erase", _done)
+
+JOIN_FEED: Operation[JoinFeed, bool] = Operation("join_feed", _is_known)
+TAKE_EVENTS: Operation[TakeEvents, Taken] = Operation("take_events", _taken)
 
 STORE_CHARGE: Operation[StoreCharge, None] = Operation("store_charge", _done)
 STORE_READ: Operation[StoreRead, list[StoreRow]] = Operation("store_read", _store_rows)

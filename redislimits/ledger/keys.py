@@ -14,6 +14,7 @@ from redislimits.policy.policy import Spec
 HOLDS, LEASES, LOG, RETURNED = ":holds", ":leases", ":log", ":returned"
 RECEIPTS, JOURNAL, SETTINGS = ":receipts", ":journal", ":settings"
 CREDITS, GRANTS, GRANT_IDS = ":credits", ":grants", ":grant_ids"
+GROUPS = ":groups"  # after the name of one of the feed's streams
 
 # Letters of any alphabet stay readable. Separators, globs, quotes and control characters do not.
 _UNSAFE = re.compile(r"[^\w.@+=,~-]")
@@ -49,7 +50,7 @@ def owner(key: str) -> str:
 
 
 @cache
-def feed_tags() -> tuple[int, ...]:
+def _feed_tags() -> tuple[int, ...]:
     """By hash slot, the smallest number that is a hash tag for it."""
     tags: dict[int, int] = {}
     number = 0
@@ -59,9 +60,18 @@ def feed_tags() -> tuple[int, ...]:
     return tuple(tags[slot] for slot in range(REDIS_CLUSTER_HASH_SLOTS))
 
 
+def _feed(namespace: str, tag: int) -> str:
+    return f"{namespace}:feed:{{{tag}}}"
+
+
 def feed(namespace: str, beside: str | None = None) -> str:
     """The feed's stream. Where keys are split by hash slot, the one in the slot of the key it is `beside`."""
-    return f"{namespace}:feed:{{{0 if beside is None else feed_tags()[key_slot(beside.encode())]}}}"
+    return _feed(namespace, 0 if beside is None else _feed_tags()[key_slot(beside.encode())])
+
+
+def feeds(namespace: str) -> list[str]:
+    """The streams of all hash slots."""
+    return [_feed(namespace, tag) for tag in _feed_tags()]
 
 
 def grant_digest(grant_id: str) -> str:

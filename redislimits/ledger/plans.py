@@ -216,7 +216,14 @@ class Planner:
             layout.append((plan, Keys(names, mixed), group))
         return layout
 
-    def job(self, subject_key: str, split_by_slot: bool, *, writes: bool, **suffixes: str) -> Job:
+    def job(
+        self,
+        subject_key: str,
+        split_by_slot: bool,
+        *,
+        writes: bool,
+        **suffixes: str,
+    ) -> Job:
         """For an operator's script on some of one subject's keys. One that `writes` may tell the feed."""
         options, feed_for = self._policy.options, _feed_for(self._policy)
         named = {name: subject_key + suffix for name, suffix in suffixes.items()}

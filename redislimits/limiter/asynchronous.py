@@ -1,7 +1,7 @@
 """The asyncio face. Background work runs as tasks, which exist only while there is some."""
 
 import contextlib
-from collections.abc import AsyncIterable, Sequence
+from collections.abc import AsyncIterable, Awaitable, Sequence
 from datetime import datetime
 from functools import partial
 from typing import Any, Self
@@ -13,7 +13,8 @@ from redislimits.limiter import handover
 from redislimits.limiter.background import Job, TaskWorker
 from redislimits.limiter.base import BaseLimiter
 from redislimits.limiter.callbacks import TaskCallbacks
-from redislimits.limiter.operator import grants, history, resets, settings
+from redislimits.limiter.events import Events
+from redislimits.limiter.operator import erasure, grants, history, resets, settings
 from redislimits.limiter.operator.grants import Grant
 from redislimits.limiter.operator.history import JournalEntry
 from redislimits.limiter.operator.settings import Limits, Until, UserSettings
@@ -238,6 +239,21 @@ class AsyncLimiter(BaseLimiter[AsyncTurn]):
     ) -> list[JournalEntry]:
         """The user's journal, newest first."""
         return await self._run(history.history(self._engine, user, chat, limit))
+
+    async def erase_user(self, user: Id | None) -> None:
+        """Delete every key of a user and their chats, credits too. Shared windows keep their sums."""
+        await self._run(erasure.erase_user(self._engine, user))
+
+    async def events(
+        self, group: str, *, limit: int = 1000, wait: Duration | None = None, redeliver_after: Duration = "1m"
+    ) -> Events[Awaitable[None]]:
+        """The group's next events from the feed, waiting up to `wait` for some. `ack()` them when done.
+
+        Each group gets every event at least once. What one of its consumers leaves unacknowledged for
+        `redeliver_after` goes to another.
+        """
+        taken = await self._run(self._feed.take(group, limit, wait, redeliver_after))
+        return Events(taken.events, taken.gap, lambda: self._run(self._feed.acknowledge(group, taken)))
 
     async def flush(self) -> bool:
         """Try now to book the writes that an outage left waiting. True if none is left."""

@@ -14,6 +14,7 @@ from redislimits.limiter.callbacks import TaskCallbacks, ThreadCallbacks
 from redislimits.limiter.callers import Caller
 from redislimits.limiter.current import current_turn
 from redislimits.limiter.engine import Engine
+from redislimits.limiter.feed import Feed
 from redislimits.limiter.runtime import Runtime
 from redislimits.limiter.sizing import checked_amounts, checked_cap
 from redislimits.limiter.spend import label
@@ -98,6 +99,7 @@ class BaseLimiter(Generic[TurnType]):
         )
         self._engine = Engine(Policy(options), prices, self._connect(redis, options.timeout), self._announce)
         self._runtime = Runtime(self._engine, self._worker)
+        self._feed = Feed(self._engine)
         exits.watch(self)
 
     @classmethod

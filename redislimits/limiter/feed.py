@@ -1,0 +1,180 @@
+"""Reads the feed for a group of consumers. It is one stream, or one per hash slot where keys are split."""
+
+import logging
+from collections import deque
+from collections.abc import Sequence
+from time import monotonic
+from typing import Any, NamedTuple
+
+from redislimits.errors import NotConfigured
+from redislimits.ledger import calls, keys
+from redislimits.ledger.jobs import Job, job_on
+from redislimits.ledger.ledger import Task, new_id
+from redislimits.ledger.sending import send_all
+from redislimits.ledger.steps import Call, Steps
+from redislimits.limiter.engine import Engine, regrouped
+from redislimits.limiter.events import Event, read_event
+from redislimits.limiter.waiting import checked_wait
+from redislimits.policy.amounts import count
+from redislimits.policy.durations import MILLISECOND, Duration, duration
+from redislimits.policy.who import identifier
+
+log = logging.getLogger("redislimits")
+
+_MOST_EVENTS = 100_000
+_PER_SCRIPT = 250  # events, which keeps a script short
+_STREAMS_AT_ONCE = 512
+_POLL, _POLL_ALL_SLOTS = 0.1, 1.0  # seconds between two looks while waiting
+_LOOK_AGAIN = 5.0  # seconds after which busy streams make way for a look at all of them
+_VISIT_QUIET = 300_000  # ms after which a quiet stream is visited anyway, so that its old events go
+
+
+class Taken(NamedTuple):
+    events: list[Event]
+    gap: bool
+    positions: dict[str, list[str]]  # of the events, by stream
+
+
+class _Quiet(NamedTuple):
+    """A group had taken and acknowledged all of a stream."""
+
+    last: str
+    until: int
+
+
+class _Group:
+    """What this process knows of a group. It only saves work: the ledger has the truth."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self.has_joined = name, False
+        self.busy: deque[str] = deque()
+        self.looked_at = 0.0
+        self.quiet: dict[str, _Quiet] = {}
+
+
+class Feed:
+    def __init__(self, engine: Engine) -> None:
+        self._ledger, options = engine.ledger, engine.policy.options
+        self._namespace = options.namespace
+        self._feed_for = options.feed_for // MILLISECOND if options.feed_for else 0
+        self._groups: dict[str, _Group] = {}
+
+    def take(self, name: str, limit: int, wait: Duration | None, redeliver_after: Duration) -> Steps[Taken]:
+        if not self._feed_for:
+            raise NotConfigured(
+                "there is no feed: give every replica feed_for='3d', or however long to keep it"
+            )
+        name, patience = identifier(name, "group"), checked_wait(wait) or 0
+        if not count(limit, "limit", _MOST_EVENTS):
+            raise ValueError("limit must be at least 1")
+        after, deadline = duration(redeliver_after, "redeliver_after") // MILLISECOND, monotonic() + patience
+        group = self._groups.setdefault(name, _Group(name))
+        if not group.has_joined:
+            yield from regrouped(lambda: self._join(group, after))
+        while True:
+            taken = yield from self._take(group, int(limit), after)
+            if taken.gap:
+                log.error(
+                    "The feed dropped events that the group %r had not acknowledged: raise feed_for.", name
+                )
+            if taken.events or taken.gap or (left := deadline - monotonic()) <= 0:
+                return taken
+            yield min(left, _POLL_ALL_SLOTS if self._ledger.wire.split_by_slot else _POLL)
+
+    def acknowledge(self, group: str, taken: Taken) -> Steps[None]:
+        commands = [
+            ("XACK", stream, identifier(group, "group"), *positions[first : first + 4 * _PER_SCRIPT])
+            for stream, positions in taken.positions.items()
+            for first in range(0, len(positions), 4 * _PER_SCRIPT)
+        ]
+        for outcome in (yield from self._send_all(commands)):
+            if isinstance(outcome, Exception):
+                raise outcome
+
+    def _job(self, stream: str, **more: str) -> Job:
+        named = {"feed": stream, "groups": stream + keys.GROUPS, **more}
+        return job_on(named, mixed=bool(more), feed_for=self._feed_for)
+
+    def _join(self, group: _Group, after: int) -> Steps[None]:
+        """A group that is new starts from the oldest event that each stream has kept."""
+        first, is_split = keys.feed(self._namespace), self._ledger.wire.split_by_slot
+        # With a key from another hash slot, so that a server which splits them says so.
+        job = self._job(first) if is_split else self._job(first, other=keys.service(self._namespace))
+        if not (yield from self._ledger.run(calls.JOIN_FEED, job, calls.JoinFeed(group=group.name))):
+            streams, failure = yield from self._look(group)
+            tasks = [self._task(group, stream, 0, after, is_new=True) for stream in streams]
+            yield from self._ledger.run_all(tasks)
+            if failure := failure or next((task.error for task in tasks if task.error), None):
+                raise failure
+            joined = calls.JoinFeed(group=group.name, joined=True)
+            yield from self._ledger.run(calls.JOIN_FEED, self._job(first), joined)
+        group.has_joined = True
+
+    def _task(
+        self, group: _Group, stream: str, limit: int, after: int, is_new: bool = False
+    ) -> Task[calls.Taken]:
+        request = calls.TakeEvents(
+            id=new_id(), group=group.name, limit=limit, redeliver_after=after, is_new=is_new
+        )
+        return Task(calls.TAKE_EVENTS, self._job(stream), request)
+
+    def _take(self, group: _Group, limit: int, after: int) -> Steps[Taken]:
+        """A node that is down holds up no other's events, but nothing is called empty without it."""
+        events, gap, positions = list[Event](), False, dict[str, list[str]]()
+        busy, group.busy = group.busy, deque()
+        failure, has_looked = None, False
+        while len(events) < limit:
+            if not has_looked and ((not busy and not events) or monotonic() > group.looked_at + _LOOK_AGAIN):
+                streams, failure = yield from self._look(group)
+                busy, has_looked, group.looked_at = deque(dict.fromkeys([*busy, *streams])), True, monotonic()
+            if not busy:
+                break
+            wave = [busy.popleft() for _ in range(min(len(busy), limit - len(events), _STREAMS_AT_ONCE))]
+            share = min(_PER_SCRIPT, (limit - len(events)) // len(wave))
+            tasks = [self._task(group, stream, share, after) for stream in wave]
+            yield from self._ledger.run_all(tasks)
+            for stream, task in zip(wave, tasks, strict=True):
+                if task.error:
+                    failure = task.error
+                    continue
+                stored, is_gap, last = task.reply
+                gap |= is_gap
+                events += map(read_event, stored)
+                positions.setdefault(stream, []).extend(each.position for each in stored)
+                if len(stored) == share or is_gap:
+                    busy.append(stream)
+                self._note(group, stream, last)
+        group.busy = busy
+        if failure and not (events or gap):
+            raise failure
+        return Taken(events, gap, positions)
+
+    def _note(self, group: _Group, stream: str, last: str | None) -> None:
+        if last:
+            group.quiet[stream] = _Quiet(last, self._ledger.now() + min(_VISIT_QUIET, self._feed_for))
+        else:
+            group.quiet.pop(stream, None)
+
+    def _look(self, group: _Group) -> Steps[tuple[list[str], Exception | None]]:
+        """The streams that may have something for the group, by one cheap command for each hash slot."""
+        if not self._ledger.wire.split_by_slot:
+            return [keys.feed(self._namespace)], None
+        now, commands = self._ledger.now(), list[tuple[str, ...]]()
+        for stream in (streams := keys.feeds(self._namespace)):
+            quiet = group.quiet.get(stream)
+            is_quiet = quiet and now < quiet.until
+            commands.append(
+                ("XRANGE", stream, f"({quiet.last}", "+", "COUNT", "1")
+                if quiet and is_quiet
+                else ("EXISTS", stream)
+            )
+        outcomes = yield from self._send_all(commands)
+        failure = next((outcome for outcome in outcomes if isinstance(outcome, Exception)), None)
+        found = zip(streams, outcomes, strict=True)
+        return [
+            stream for stream, outcome in found if outcome and not isinstance(outcome, Exception)
+        ], failure
+
+    def _send_all(self, commands: Sequence[tuple[str, ...]]) -> Steps[list[Any]]:
+        wire = self._ledger.wire
+        return send_all(wire, [Call(command, command[1], wire.timeout) for command in commands])

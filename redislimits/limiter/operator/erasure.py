@@ -1,0 +1,34 @@
+"""Deletes a user."""
+
+from redislimits.ledger import calls, keys
+from redislimits.ledger.jobs import job_on
+from redislimits.ledger.steps import Steps
+from redislimits.limiter.callers import Caller
+from redislimits.limiter.engine import Engine, regrouped
+from redislimits.limiter.operator.changes import change
+from redislimits.policy.who import Id
+
+_KEYS_AT_ONCE = 200
+
+
+def erase_user(engine: Engine, user: Id | None) -> Steps[None]:
+    caller = Caller(engine.policy, user, None, None, spends=False)
+    key, request = caller.subjects["user"], change(caller)
+    found, cursor = {key}, None
+    while cursor != "0":  # chats are not listed anywhere, so this walks the keys of the user's shard
+        search = calls.FindKeys(cursor=cursor or "0")
+        cursor, names = yield from engine.ledger.run(calls.FIND_KEYS, job_on({"hash": key}), search)
+        found.update(names)
+    doomed = sorted(found - {key + keys.GRANT_IDS})
+
+    def erase() -> Steps[None]:
+        while doomed:
+            named = {
+                str(number): name.removeprefix(key) for number, name in enumerate(doomed[-_KEYS_AT_ONCE:])
+            }
+            split = engine.ledger.wire.split_by_slot
+            job = engine.planner.job(key, split, writes=True, **named)
+            yield from engine.ledger.run(calls.ERASE, job, request | {"is_last": len(doomed) == len(named)})
+            del doomed[-_KEYS_AT_ONCE:]
+
+    yield from regrouped(erase)
