@@ -8,11 +8,10 @@ from typing import Any, Generic, Literal, Self, TypeVar
 
 from redislimits.ledger.steps import Steps
 from redislimits.ledger.wire import Wire
-from redislimits.limiter import charges, config, exits, reading
+from redislimits.limiter import charges, config, exits, http, reading
 from redislimits.limiter.background import Job, Worker
 from redislimits.limiter.callbacks import TaskCallbacks, ThreadCallbacks
 from redislimits.limiter.callers import Caller
-from redislimits.limiter.current import current_turn
 from redislimits.limiter.engine import Engine
 from redislimits.limiter.feed import Feed
 from redislimits.limiter.runtime import Runtime
@@ -151,6 +150,23 @@ class BaseLimiter(Generic[TurnType]):
         caller = Caller(self._engine.policy, user, chat, scopes, tags, spends=True)
         return self._turn_class(self._runtime, caller, terms)
 
+    def async_http_client(
+        self,
+        *,
+        max_output_tokens: int | None = None,
+        wait: Duration | None = None,
+        provider: str | None = None,
+        client_class: type | None = None,
+        **options: Any,
+    ) -> Any:
+        """An `httpx2.AsyncClient` for any SDK, whose model calls are checked, held and billed to their turn.
+
+        Each request's output cap is lowered to `max_output_tokens`, or to what the budget can pay for.
+        `wait` is how long a call may wait for room, and `provider` whose prices apply if the host doesn't
+        say. `options` go to `client_class`, which may be `httpx.AsyncClient` for an older SDK.
+        """
+        return http.client(self._runtime, True, max_output_tokens, wait, provider, client_class, options)
+
     def price(self, usage: object, *, model: str | None = None, provider: str | None = None) -> Decimal:
         """What this usage costs in dollars, unrounded. Raises `UnpricedModel`."""
         return self._engine.pricer.price(
@@ -169,15 +185,6 @@ class BaseLimiter(Generic[TurnType]):
     def _announce(self, event: ThresholdEvent) -> None:
         if callback := self._engine.policy.options.on_threshold:
             self._callbacks.announce(callback, event)
-
-    def _current_turn(self) -> TurnType | None:
-        """The innermost turn whose block this code runs in. It may have ended."""
-        turn: TurnType | None = current_turn(self._runtime)
-        return turn
-
-    def _own_turn(self) -> TurnType:
-        """For a metered call that is in no turn."""
-        return self.turn(scopes=dict.fromkeys(self._engine.policy.custom_scopes), message=False)
 
     def _spending(
         self, user: Id | None, chat: Id | None, scopes: Scopes | None, model: str | None

@@ -9,7 +9,7 @@ from typing import Any, Self
 from redislimits.ledger import calls
 from redislimits.ledger.steps import Steps, T
 from redislimits.ledger.wire_sync import SyncWire
-from redislimits.limiter import handover
+from redislimits.limiter import handover, http
 from redislimits.limiter.background import Job, ThreadWorker
 from redislimits.limiter.base import BaseLimiter
 from redislimits.limiter.callbacks import ThreadCallbacks
@@ -133,6 +133,23 @@ class Limiter(BaseLimiter[Turn]):
     def resume(self, ticket: str) -> Turn:
         """Take over a turn that was detached. Raises `TurnClosed` if another has, or it waited too long."""
         return self._wire.run(handover.resume(self._runtime, Turn, ticket))
+
+    def http_client(
+        self,
+        *,
+        max_output_tokens: int | None = None,
+        wait: Duration | None = None,
+        provider: str | None = None,
+        client_class: type | None = None,
+        **options: Any,
+    ) -> Any:
+        """An `httpx2.Client` for any SDK, whose model calls are checked, held and billed to their turn.
+
+        Each request's output cap is lowered to `max_output_tokens`, or to what the budget can pay for.
+        `wait` is how long a call may wait for room, and `provider` whose prices apply if the host doesn't
+        say. `options` go to `client_class`, which may be `httpx.Client` for an older SDK.
+        """
+        return http.client(self._runtime, False, max_output_tokens, wait, provider, client_class, options)
 
     def charge(
         self,

@@ -11,7 +11,7 @@ from redislimits.ledger.plans import Partition
 from redislimits.ledger.steps import Signal, Steps, Wait
 from redislimits.limiter.admission import Admission, ask_all
 from redislimits.limiter.callers import Caller
-from redislimits.limiter.model_calls import ModelCall
+from redislimits.limiter.model_calls import OpenCall
 from redislimits.limiter.recording import Recording
 from redislimits.limiter.renewal import Checkpoint
 from redislimits.limiter.runtime import Runtime
@@ -144,11 +144,11 @@ class Hold:
             if not ahead or ahead.is_set():
                 leave()
 
-    def raise_by(self, turn_id: str, ask: Ask, call: ModelCall | None) -> Steps[Admission]:
+    def raise_by(self, turn_id: str, ask: Ask, call: OpenCall | None) -> Steps[Admission]:
         with self._lock:
             request, spend = self.next_request(turn_id, ask), self._recording.so_far()
             if call:
-                call.add_to(spend, finished=False)
+                call.add_to(spend)
             spend = self._recording.or_estimate(spend)
 
             def share(window: str | None) -> calls.Share:

@@ -1,37 +1,34 @@
-"""A turn's steps that are still under way: streams, and calls through a metered client."""
+"""A metered client's call, as a step of its turn that is still under way."""
 
-from typing import Literal
+from contextlib import suppress
 
-from redislimits.limiter.sizing import Cap
 from redislimits.limiter.spend import NOTHING, Amounts, Spend
-from redislimits.limiter.stream import Metered
+from redislimits.metering.calls import ModelCall, Outcome
 from redislimits.pricing import Usage
 
-Outcome = Literal["answered", "stopped", "unanswered", "failed"]
 
+class OpenCall:
+    """`blank` has no steps, and has the call's model and provider where a turn's spend has the turn's."""
 
-class ModelCall(Metered):
-    """One request to a provider. Its `meter` is fed a streamed reply, or `usage` is set for a whole one."""
-
-    def __init__(
-        self, prompt_tokens: int, model: str | None, provider: str | None, kind: str, cap: Cap | None
-    ) -> None:
-        super().__init__(prompt_tokens, model, provider, kind)
-        self.prompt_tokens, self.model, self.provider, self.kind = prompt_tokens, model, provider, kind
-        self.cap = cap
-        self.usage: Usage | None = None
+    def __init__(self, call: ModelCall, blank: Spend, is_last: bool) -> None:
+        self._call, self._blank = call, blank
+        self.is_last = is_last  # the turn is wrapping up
         self.held: Amounts = NOTHING
         self.windows: frozenset[str] = frozenset()  # those for some models in which it holds
         self.booked: Spend | None = None  # what its turn settled with, while this was still under way
 
-    def add_outcome(self, spend: Spend, outcome: Outcome) -> Usage | None:
-        """Adds what the call cost, and returns its usage if that is known."""
-        if outcome == "failed":
-            return None
-        if self.usage is not None:
-            spend.add(spend.price(self.usage, self.model, self.provider, None, self.kind))
-            return self.usage
-        usage = None if outcome == "unanswered" else self.add_to(spend, outcome == "answered")
-        if usage is None:
-            spend.add_held(self.prompt_tokens, self.model, self.provider, self.kind, self.held)
-        return usage
+    def cost(self, outcome: Outcome = Outcome.STOPPED) -> tuple[Spend, Usage | None]:
+        """What it costs if it ends in this way now, and its usage if that is known."""
+        call, spend = self._call, self._blank.empty()
+        if outcome in (Outcome.ANSWERED, Outcome.STOPPED):
+            with suppress(ValueError):  # past what one charge can be, so not to be believed
+                usage = call.usage(outcome is Outcome.ANSWERED)
+                spend.record(usage, None, None, None, call.kind, call.prompt_tokens)
+                return spend, usage
+        if outcome is not Outcome.FAILED:
+            spend.add_held(call.prompt_tokens, spend.model, spend.provider, call.kind, self.held)
+        return spend, None
+
+    def add_to(self, spend: Spend) -> None:
+        """Adds its cost so far."""
+        spend.add_all(self.cost()[0])

@@ -1,25 +1,25 @@
 """The steps of one turn: those that are recorded, and those still under way. It does no I/O."""
 
-import logging
-
-from redislimits.limiter.model_calls import ModelCall, Outcome
+from redislimits.limiter.metered_responses import MeteredResponses
+from redislimits.limiter.model_calls import OpenCall
 from redislimits.limiter.spend import NOTHING, Amounts, Spend
 from redislimits.limiter.stream import Metered
+from redislimits.metering.calls import Outcome
 from redislimits.policy.amounts import Money, dollars, to_micro
 from redislimits.pricing import Usage
-
-log = logging.getLogger("redislimits")
 
 
 class Recording:
     """Its turn's lock guards it."""
 
-    __slots__ = ("calls", "made_calls", "prompt_tokens", "spend", "streams", "tool_calls", "unread")
+    wrapped_up = False  # a metered call has given the last answer, with tools off
+    _mark: object = None  # stands for this turn among metered responses, which must not keep it alive
 
-    def __init__(self, spend: Spend, prompt_tokens: int) -> None:
+    def __init__(self, spend: Spend, prompt_tokens: int, metered: MeteredResponses) -> None:
+        self._metered = metered
         self.spend, self.prompt_tokens = spend, prompt_tokens
         self.streams: list[Metered] = []
-        self.calls: list[ModelCall] = []
+        self.calls: list[OpenCall] = []
         self.tool_calls = 0
         self.made_calls = False  # through a metered client, which misses none
         self.unread: Amounts | None = None  # set once an answer could not be read: the least it cost in all
@@ -47,6 +47,11 @@ class Recording:
                     stated = self.spend.totals().usd + to_micro(dollars(usd))
                     self.unread = self.unread.at_least(Amounts(stated))
                 raise
+        if read is not None and (self._mark or self._metered):
+            counted, read = read.tool_calls, self._metered.others(self._mark, read)
+            if read is None:
+                self.tool_calls += max(0, (calls or 0) - counted)
+                return
         if read is not None or usd is not None:
             self.spend.record(read, model, provider, usd, kind, self.prompt_tokens)
         self.tool_calls += (read.tool_calls if read else 0) if calls is None else calls
@@ -54,29 +59,50 @@ class Recording:
     def end_stream(self, stream: Metered, finished: bool) -> None:
         if stream in self.streams:
             self.streams.remove(stream)
+            if self._is_metered(stream):
+                return
             usage = stream.add_to(self.spend, finished)
             self.tool_calls += usage.tool_calls if usage else 0
             self.made_calls |= stream.turned_down  # which is known to have cost nothing
             if usage is None and (finished or stream.meter.seen):
                 self.unread = self.unread or NOTHING
 
-    def end_call(self, call: ModelCall, outcome: Outcome) -> Spend | None:
+    def _is_metered(self, stream: Metered) -> bool:
+        """Whether a stream that was passed in by hand is a metered call's reply."""
+        if not stream.meter.seen:
+            return bool(self.calls)
+        if not (self._mark or self._metered):
+            return False
+        try:
+            return self._metered.others(self._mark, stream.meter.result(False)[0]) is None
+        except ValueError:  # past what one charge can be
+            return False
+
+    def note_metered(self, usage: Usage) -> None:
+        """Needs no lock."""
+        self._mark = self._mark or object()
+        self._metered.add(self._mark, usage)
+
+    def end_call(self, call: OpenCall, outcome: Outcome) -> Spend | None:
         """For a call that outlasted its turn, returns what it cost beyond what that was booked with."""
         if call in self.calls:
             self.calls.remove(call)
-            usage = call.add_outcome(self.spend, outcome)
+            cost, usage = call.cost(outcome)
+            self.spend.add_all(cost)
             self.tool_calls += usage.tool_calls if usage else 0
-        elif booked := call.booked:
-            call.booked, whole = None, booked.empty()
-            call.add_outcome(whole, outcome)
-            return whole.beyond(booked)
+            self.wrapped_up |= call.is_last and outcome is Outcome.ANSWERED
+        elif call.booked:
+            return call.cost(outcome)[0].beyond(call.booked)
         return None
 
     def so_far(self, *, with_calls: bool = True) -> Spend:
         """With an estimate for whatever is still under way."""
         spend = self.spend.copy()
-        for step in (*self.streams, *self.calls) if with_calls else self.streams:
-            step.add_to(spend, finished=False)
+        for stream in self.streams:
+            if not self._is_metered(stream):
+                stream.add_to(spend, finished=False)
+        for call in self.calls if with_calls else ():
+            call.add_to(spend)
         return spend
 
     def or_estimate(self, spend: Spend) -> Spend:
@@ -102,10 +128,8 @@ class Recording:
                 self.streams.remove(stream)
         while self.calls:
             call = self.calls.pop()
-            call.booked = self.spend.empty()
-            call.add_to(call.booked, finished=False)
-            for step in call.booked.steps.values():
-                self.spend.add(step)
+            call.booked, _ = call.cost()
+            self.spend.add_all(call.booked)
 
     def stand_in(self, reserved: Amounts, *, failed: bool) -> None:
         """No answer is free: estimate whatever was not reported."""

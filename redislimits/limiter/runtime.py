@@ -7,6 +7,7 @@ from redislimits.limiter.background import Job, Worker
 from redislimits.limiter.backlog import Backlog
 from redislimits.limiter.booking import Booker
 from redislimits.limiter.engine import Engine
+from redislimits.limiter.metered_responses import MeteredResponses
 from redislimits.limiter.renewal import Renewer
 from redislimits.limiter.waiting import Waiters
 
@@ -17,6 +18,7 @@ class Runtime:
         # Each has its own worker, so that renewal never waits for the backlog.
         self.backlog, self.renewer = Backlog(engine, worker), Renewer(engine, worker)
         self.booker = Booker(engine, self.backlog)
+        self.metered = MeteredResponses()
         self.waiters = Waiters(engine.ledger.now)
 
     def keep_working(self) -> None:

@@ -172,6 +172,10 @@ class Spend:
             raise ValueError(f"one charge can be at most {MAX_CHARGE:,} tokens or ${from_micro(MAX_CHARGE)}")
         self.steps[key] = step
 
+    def add_all(self, other: "Spend") -> None:
+        for step in other.steps.values():
+            self.add(step)
+
     def top_up(self, prompt_tokens: int, reserved: Amounts) -> None:
         """Stand in for unreported usage: the prompt's estimate, raised to the turn's reservation."""
         step, spent = self.estimate(prompt_tokens), self.totals()

@@ -18,7 +18,7 @@ from redislimits.limiter.callers import Caller
 from redislimits.limiter.charges import write_of
 from redislimits.limiter.current import Block
 from redislimits.limiter.hold import Hold
-from redislimits.limiter.model_calls import ModelCall, Outcome
+from redislimits.limiter.model_calls import OpenCall
 from redislimits.limiter.provider_errors import was_turned_down
 from redislimits.limiter.recording import Recording
 from redislimits.limiter.runtime import Runtime
@@ -26,6 +26,7 @@ from redislimits.limiter.sizing import Ask, Cap, checked_amounts, checked_cap, s
 from redislimits.limiter.spend import NOTHING, Amounts, Spend, label
 from redislimits.limiter.stream import Metered
 from redislimits.limiter.waiting import checked_wait
+from redislimits.metering.refusals import refusal_behind
 from redislimits.policy.amounts import Money, count, from_micro, to_micro
 from redislimits.policy.durations import Duration
 from redislimits.policy.readings import Spending
@@ -75,7 +76,9 @@ class BaseTurn:
         self.id = new_id()
         self._runtime, self._engine, self._wire = runtime, runtime.engine, runtime.engine.ledger.wire
         self._caller, self._terms = caller, terms
-        self._recording = Recording(self._engine.spend(terms.models[0], terms.provider), terms.prompt_tokens)
+        self._recording = Recording(
+            self._engine.spend(terms.models[0], terms.provider), terms.prompt_tokens, runtime.metered
+        )
         self._lock = threading.RLock()
         self._hold = Hold(runtime, caller, self._recording, self._lock, terms.message, terms.check)
         most = self._engine.policy.rules.max_cost_usd
@@ -295,7 +298,7 @@ class BaseTurn:
         return self._observed(lambda: self._raise_hold(ask, keep), seconds)
 
     def _raise_hold(
-        self, ask: Ask, granted: Callable[[Amounts], None], call: ModelCall | None = None
+        self, ask: Ask, granted: Callable[[Amounts], None], call: OpenCall | None = None
     ) -> Steps[int | None]:
         """`granted` is told what is now held for this step, before the turn's next reservation is made."""
         with self._hold.in_line() as wait_in_line:
@@ -320,51 +323,6 @@ class BaseTurn:
                 granted(ask.held(cap))
         yield from self._even_out()
         return cap
-
-    def _open_call(self, call: ModelCall, wait: float | None) -> Steps[int | None]:
-        """Holds for one call of a metered client, admitting the turn if it is new. Returns its output cap."""
-        recording = self._recording
-        provider = recording.spend.seller(call.model, call.provider)
-        ask = size(self._engine, NOTHING, call.model, provider, call.prompt_tokens, call.cap)
-
-        def start(held: Amounts) -> None:
-            call.held, call.windows = held, ask.windows
-            recording.calls.append(call)
-            self._hold.keep(ask, NOTHING)
-
-        def admit_with_call() -> Steps[int | None]:
-            recording.calls.append(call)  # so that a lapse bills its prompt
-            try:
-                cap = yield from self._take_hold(ask)
-            finally:
-                recording.calls.remove(call)
-            start(ask.held(cap))
-            yield from self._even_out()
-            return cap
-
-        recording.made_calls = True
-        is_new = self._state is State.NEW
-        return self._observed(admit_with_call if is_new else lambda: self._raise_hold(ask, start, call), wait)
-
-    def _close_call(self, call: ModelCall, outcome: Outcome) -> None:
-        """It does no I/O. What a call costs beyond what its turn settled with is booked later."""
-        with self._lock:
-            excess = self._recording.end_call(call, outcome)
-        if excess and excess.steps and self._engine.policy.windows:
-            request = self._caller.request(new_id()) | {
-                "label": self.id,
-                "began": self._hold.began,
-                "quiet": True,
-            }
-            self._runtime.booker.book_later(
-                write_of(self._engine, self._caller, calls.CHARGE, request, excess)
-            )
-
-    def _successor(self) -> Self:
-        """A new turn, with no message, for a call that comes after this one has ended."""
-        old = self._caller
-        caller = Caller(old.policy, old.user, old.chat, old.scopes, old.tags, spends=True)
-        return type(self)(self._runtime, caller, Terms(check=self._terms.check))
 
     # Renewal
 
@@ -401,6 +359,8 @@ class BaseTurn:
             block.end()
         if self._state is State.OPEN:
             yield from self._settle(calls.SETTLE, error, quiet=True)
+        if error and (refusal := refusal_behind(error)):
+            raise refusal from error
 
     def _settle(
         self,

@@ -1,6 +1,7 @@
 """One model call, as the HTTP side and the turn that pays for it both see it."""
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple, Protocol
@@ -42,7 +43,9 @@ class ModelCall:
     prompt_tokens: int
     output: Output | None
     meter: StreamMeter = field(init=False)
-    whole: tuple[Usage, bool] | None = None  # for a reply that is no stream, in place of the meter's result
+    on_reply: Callable[[Usage], None] = lambda usage: None  # told the reply's id before the caller can see it
+    _whole: Usage | None = None
+    _tries_for_id: int = 3  # the first events may be about something else
 
     def __post_init__(self) -> None:
         self.meter = StreamMeter(self.prompt_tokens)
@@ -51,9 +54,24 @@ class ModelCall:
     def kind(self) -> str:
         return "reply" if self.output else "embedding"
 
-    def result(self, finished: bool) -> tuple[Usage, bool]:
-        """The usage so far, and whether it is an estimate."""
-        return self.whole or self.meter.result(finished)
+    def feed(self, event: object) -> None:
+        """Note one event of a streamed reply."""
+        self.meter.feed(event)
+        if self._tries_for_id:
+            self._tries_for_id -= 1
+            with suppress(ValueError):
+                self.on_reply(usage := self.usage(False))
+                if usage._response_id:
+                    self._tries_for_id = 0
+
+    def answer(self, usage: Usage) -> None:
+        """Note a reply that is no stream."""
+        self._whole = usage
+        self.on_reply(usage)
+
+    def usage(self, finished: bool) -> Usage:
+        """The usage so far. Raises `ValueError` if that is past what one charge can be."""
+        return self._whole or self.meter.result(finished)[0]
 
 
 class Payer(Protocol):

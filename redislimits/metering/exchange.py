@@ -204,10 +204,10 @@ class _CapCheck:
         if self._meter.max_output_tokens is None:
             return
         try:
-            usage, estimated = self._call.result(True)
+            usage = self._call.usage(True)
         except ValueError:
             return
-        if usage.output_tokens > self._held and not estimated:
+        if usage.output_tokens > self._held and not usage._estimated:
             self._meter.warn_once(
                 "A reply from %s was longer than its output cap, so calls to it can overspend.", self._host
             )

@@ -24,7 +24,7 @@ def as_response(refusal: Refusal, httpx: ModuleType) -> Any:
     return httpx.Response(answer.status, headers=headers, stream=stream, extensions={_EXTENSION: refusal})
 
 
-def behind(error: BaseException) -> Refusal | None:
+def refusal_behind(error: BaseException) -> Refusal | None:
     """The refusal whose response is in this exception, or in its cause, context or group."""
     if isinstance(error, REFUSALS) or not isinstance(error, Exception):  # a cancellation must stay one
         return None

@@ -9,9 +9,12 @@ from typing import Protocol
 from redislimits.metering.calls import ModelCall, Outcome
 from redislimits.pricing import Usage, estimate_tokens
 from redislimits.pricing.estimates import tokens_for
+from redislimits.pricing.fields import model_name, view
+from redislimits.pricing.report import Report
+from redislimits.pricing.tools import client_calls
 
 _EVENT_ENDS = (b"\n\n", b"\r\r", b"\n\r\n")
-_BETWEEN_ITEMS = re.compile(r"[\s,\[\]]*")
+_BETWEEN_ITEMS = re.compile(r"\s*[,\[]?[\s\]]*")
 _json = json.JSONDecoder()
 
 
@@ -29,7 +32,7 @@ class Reader(Protocol):
 def _stream_outcome(call: ModelCall, finished: bool) -> Outcome:
     """SDKs close a stream at its last event, without waiting for the end of the body."""
     try:
-        return Outcome.ANSWERED if finished or not call.result(False)[1] else Outcome.STOPPED
+        return Outcome.ANSWERED if finished or not call.usage(False)._estimated else Outcome.STOPPED
     except ValueError:  # counts past what one charge can be
         return Outcome.UNANSWERED
 
@@ -64,7 +67,7 @@ class Events:
                 value = _json.decode(data.decode(errors="replace"))
             except (ValueError, RecursionError):
                 value = data  # the meter goes by its length
-            self._call.meter.feed(value)
+            self._call.feed(value)
             if self._hide_usage and isinstance(value, dict) and value.get("usage"):
                 return bool(value.get("choices") or value.get("error"))
         return True
@@ -73,7 +76,7 @@ class Events:
         event, self._event = bytes(self._event), bytearray()
         passed = self._take(event)
         if event.strip() and not (self._call.meter.seen or event.startswith(b":")):
-            self._call.meter.feed(event)  # it was no event stream after all
+            self._call.feed(event)  # it was no event stream after all
         return event if passed and self._hide_usage else b""
 
     def end(self, finished: bool) -> Outcome:
@@ -104,7 +107,7 @@ class Items:
             except (ValueError, RecursionError):
                 start = between.end()
                 break
-            self._call.meter.feed(item)
+            self._call.feed(item)
         self._pieces, self._size = [text[start:]], len(text) - start
         self._next_try = 2 * self._size  # trying at every chunk would be quadratic in a long item
 
@@ -114,7 +117,7 @@ class Items:
     def end(self, finished: bool) -> Outcome:
         self._take_whole_items()
         if finished and self._size:
-            self._call.meter.feed(self._pieces[0])
+            self._call.feed(self._pieces[0])
         return _stream_outcome(self._call, finished)
 
 
@@ -137,12 +140,17 @@ class Whole:
         document = None
         try:
             document = json.loads(content)
-            self._call.whole = Usage.from_response(document), False
+            self._call.answer(Usage.from_response(document))
             return Outcome.ANSWERED
         except (TypeError, ValueError, RecursionError):
             if self._in_background:  # the work goes on after this reply
                 return Outcome.UNANSWERED
-        self._call.whole = Usage(self._call.prompt_tokens, self._estimate_output(document, content)), True
+        fields, output = view(document), self._estimate_output(document, content)
+        counts = (self._call.prompt_tokens, output, 0, 0, 0)
+        report = Report(
+            counts, model_name(fields.get("model")), tool_calls=client_calls(fields), estimated=True
+        )
+        self._call.answer(Usage._from_report(report))
         return Outcome.ANSWERED if finished else Outcome.STOPPED
 
     def _estimate_output(self, document: object, content: bytes) -> int:

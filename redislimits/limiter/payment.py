@@ -1,0 +1,131 @@
+"""Pays for one call of a metered client: finds its turn, holds for it, and bills it."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from redislimits.errors import LedgerError, LimitExceeded, TurnClosed
+from redislimits.ledger import calls
+from redislimits.ledger.ledger import new_id
+from redislimits.ledger.steps import Steps
+from redislimits.limiter.callers import Caller
+from redislimits.limiter.charges import write_of
+from redislimits.limiter.current import current_turn
+from redislimits.limiter.model_calls import OpenCall
+from redislimits.limiter.runtime import Runtime
+from redislimits.limiter.sizing import MOST_OUTPUT, Ask, Cap, size
+from redislimits.limiter.spend import NOTHING, Amounts, Spend
+from redislimits.limiter.turn import BaseTurn, State, Terms
+from redislimits.metering.calls import ModelCall, Outcome, Output, Permit
+from redislimits.metering.refusals import REFUSALS
+
+Attempt = Steps[Permit]
+
+
+class Payment:
+    """Made in the caller's context. A call that has no open turn there gets one of its own."""
+
+    def __init__(self, runtime: Runtime, wait: float | None) -> None:
+        self._runtime, self._engine, self._wait = runtime, runtime.engine, wait
+        self._current: BaseTurn | None = current_turn(runtime)
+        self._turn = (
+            self._current if self._current and self._current._state is State.OPEN else self._own_turn()
+        )
+        self._call: OpenCall | None = None
+
+    def _own_turn(self) -> BaseTurn:
+        policy, old = self._engine.policy, self._current
+        if old is None:
+            caller = Caller(policy, None, None, dict.fromkeys(policy.custom_scopes), None, spends=True)
+            return BaseTurn(self._runtime, caller, Terms())
+        who = old._caller
+        caller = Caller(policy, who.user, who.chat, who.scopes, who.tags, spends=True)
+        terms = Terms((old.model,), old._recording.spend.provider, check=old._terms.check)
+        return BaseTurn(self._runtime, caller, terms)
+
+    def open(self, call: ModelCall, run: Callable[[Attempt], Attempt] = lambda steps: steps) -> Attempt:
+        """`run` carries out each attempt. Between attempts there are only pauses."""
+        try:
+            try:
+                return (yield from self._turn._observed(lambda: run(self._attempt(call)), self._wait))
+            except TurnClosed:
+                if self._turn is not self._current:
+                    raise
+            self._turn = self._own_turn()  # the current one ended meanwhile
+            return (yield from self.open(call, run))
+        except REFUSALS as refusal:
+            if self._current:
+                self._current.refusal = refusal
+            raise
+
+    def _attempt(self, call: ModelCall) -> Attempt:
+        turn, recording = self._turn, self._turn._recording
+        is_own = turn is not self._current
+        if not is_own:
+            turn._require_open()
+        recording.made_calls = True
+        is_last = call.output is not None and turn.should_wrap_up
+        if is_last and recording.wrapped_up and turn._terms.check:
+            raise LimitExceeded("turn")
+        model = call.model or turn.model
+        blank = self._engine.spend(model, recording.spend.seller(model, call.provider))
+        ask = self._ask(call, blank)
+        self._call = opened = OpenCall(call, blank, is_last)
+        call.on_reply = recording.note_metered
+
+        def start(held: Amounts) -> None:
+            opened.held, opened.windows = held, ask.windows
+            if not is_own:
+                recording.calls.append(opened)
+            turn._hold.keep(ask, NOTHING)
+
+        if is_own:
+            recording.calls[:] = [opened]  # already, so that a lapse bills its prompt
+            cap = yield from turn._take_hold(ask)
+            start(ask.held(cap))
+            yield from turn._even_out()
+        else:
+            cap = yield from turn._raise_hold(ask, start, opened)
+        return Permit(cap or 0, is_last)
+
+    def _ask(self, call: ModelCall, blank: Spend) -> Ask:
+        cap = call.output and self._cap(call.output)
+        if blank.model:
+            return size(self._engine, NOTHING, blank.model, blank.provider, call.prompt_tokens, cap)
+        # Only the reply can say what this costs, so only tokens are held.
+        output = cap and calls.Output(most=cap.most, least=cap.least, price=0, choices=cap.choices)
+        return Ask(Amounts(0, call.prompt_tokens), output)
+
+    def _cap(self, output: Output) -> Cap | None:
+        if output.least > output.most and self._turn._terms.check:
+            raise LimitExceeded("reserve")  # its thinking budget is above the client's max_output_tokens
+        most = min(max(output.most, output.least), MOST_OUTPUT)
+        least = min(most, max(output.least, self._engine.policy.rules.min_output_tokens))
+        return Cap(most, least, min(output.choices, MOST_OUTPUT // most)) if most else None
+
+    def close(self, outcome: Outcome) -> Steps[None] | None:
+        """Makes the call a step of its turn at once, and returns what is left to do in Redis, if anything."""
+        turn, (call, self._call) = self._turn, (self._call, None)
+        if call is None:
+            return None
+        with turn._lock:
+            excess = turn._recording.end_call(call, outcome)
+        if turn is not self._current:
+            return _calmly(partial(turn._exit, None)) if turn._state is State.OPEN else None
+        if excess and excess.steps and self._engine.policy.windows:
+            return _calmly(partial(self._book_excess, excess))
+        return None
+
+    def _book_excess(self, excess: Spend) -> Steps[bool]:
+        turn = self._turn
+        request = turn._caller.request(new_id()) | {
+            "label": turn.id,
+            "began": turn._hold.began,
+            "quiet": True,
+        }
+        return self._runtime.booker.book(write_of(self._engine, turn._caller, calls.CHARGE, request, excess))
+
+
+def _calmly(book: Callable[[], Steps[object]]) -> Steps[None]:
+    with suppress(LedgerError):  # it is logged, and must not cost the caller a reply that was paid for
+        yield from book()

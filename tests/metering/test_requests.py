@@ -1,0 +1,287 @@
+"""What is sent to the provider, and what is held for it."""
+
+import json
+import logging
+import sys
+from decimal import Decimal
+
+import httpx
+import httpx2
+import pytest
+
+from examples.provider import Provider, Reply
+from redislimits import Limiter, Price, Total, TurnRules
+from redislimits.pricing import estimate_tokens
+from tests.metering.common import CHAT, EMBEDDINGS, GEMINI, HELLO, MESSAGES, RESPONSES, usd
+
+PROMPT = estimate_tokens({"messages": HELLO})
+
+
+def held_during(app, path=CHAT, **fields):
+    seen = []
+    app.provider.script = lambda request: seen.append(app.held()) or Reply()
+    with app.turn():
+        app.post(path, **fields).raise_for_status()
+    return seen[0]
+
+
+@pytest.mark.parametrize(("own", "held"), [(None, 1000), (50, 50), (64_000, 1000)])
+def test_without_a_limit_the_bytes_are_left_alone_and_a_usual_reply_is_held(app, own, held):
+    app = app()
+    assert held_during(app, max_tokens=own) == usd(PROMPT, held)
+    assert app.provider.requests[0].content == app.request(max_tokens=own).content
+
+
+@pytest.mark.parametrize(
+    ("path", "asked", "sent"),
+    [
+        (CHAT, {}, {"max_tokens": 500}),
+        (CHAT, {"model": "gpt-4o-mini"}, {"max_completion_tokens": 500}),
+        (CHAT, {"max_tokens": 9000}, {"max_tokens": 500}),
+        (CHAT, {"max_tokens": 20}, {"max_tokens": 20}),
+        (CHAT, {"max_tokens": -1}, {"max_tokens": 500}),
+        (CHAT, {"max_tokens": "9000"}, {"max_tokens": 500}),
+        (CHAT, {"max_completion_tokens": 9000.0}, {"max_completion_tokens": 500}),
+        (
+            CHAT,
+            {"max_tokens": 900, "max_completion_tokens": 20},
+            {"max_tokens": 500, "max_completion_tokens": 20},
+        ),
+        ("/v1/completions", {}, {"max_tokens": 500}),
+        (RESPONSES, {}, {"max_output_tokens": 500}),
+        (MESSAGES, {"max_tokens": 9000}, {"max_tokens": 500}),
+        (GEMINI, {}, {"generationConfig": {"maxOutputTokens": 500}}),
+        (
+            GEMINI,
+            {"generation_config": {"max_output_tokens": 900, "seed": 1}},
+            {"generation_config": {"max_output_tokens": 500, "seed": 1}},
+        ),
+        (EMBEDDINGS, {}, {}),
+    ],
+)
+def test_the_cap_is_lowered_in_each_apis_own_field(app, path, asked, sent):
+    app = app()
+    app.client(max_output_tokens=500)
+    app.post(path, **asked).raise_for_status()
+    assert app.sent == json.loads(app.request(path, **asked).content) | sent
+
+
+def test_the_cap_is_what_the_budget_can_pay_for_and_the_ceiling_holds(any_app):
+    app = any_app(Total(usd=usd(PROMPT, 2000)))
+    app.client(max_output_tokens=4096)
+    app.provider.answer(Reply(input_tokens=PROMPT, output_tokens=100_000))
+    with app.turn():
+        app.post()
+    assert app.sent["max_tokens"] == 2000
+    assert app.spent() == app.provider.usd == usd(PROMPT, 2000)
+
+
+def test_every_choice_is_held_and_shares_what_is_left(app):
+    app = app(Total(usd=usd(PROMPT, 1500)))
+    app.client(max_output_tokens=4096)
+    assert held_during(app, n=3) == usd(PROMPT, 1500)
+    assert app.sent["max_tokens"] == 500
+
+
+def test_an_embedding_holds_only_its_prompt(app):
+    app = app()
+    app.client(max_output_tokens=4096)
+    assert held_during(app, EMBEDDINGS) == usd(estimate_tokens({"input": HELLO}))
+
+
+@pytest.mark.parametrize(
+    ("path", "thinking"),
+    [
+        (MESSAGES, {"max_tokens": 9000, "thinking": {"type": "enabled", "budget_tokens": 2000}}),
+        (CHAT, {"reasoning": {"max_tokens": 2000}}),
+        (GEMINI, {"generationConfig": {"thinkingConfig": {"thinkingBudget": 2000}}}),
+    ],
+)
+@pytest.mark.parametrize(
+    ("paid_for", "most", "cap"), [(3000, 4096, 3000), (1900, 4096, None), (3000, 1900, None)]
+)
+def test_a_cap_is_never_lowered_under_the_thinking_budget(app, path, thinking, paid_for, most, cap):
+    app = app(Total(usd=usd(0, paid_for) + usd(20)))
+    app.client(max_output_tokens=most)
+    with app.turn() as turn:
+        response = app.post(path, **thinking)
+    if cap:
+        assert cap <= app.provider.requests[0].cap <= cap + 4
+    else:
+        assert (response.status_code, turn.refusal.reason, app.provider.requests) == (429, "reserve", [])
+
+
+def test_a_signed_request_is_not_changed_and_holds_its_own_cap(app):
+    app = app()
+    app.client(max_output_tokens=500, headers={"Authorization": "AWS4-HMAC-SHA256 Signature=0"})
+    assert held_during(app, MESSAGES, max_tokens=900) == usd(PROMPT, 900)
+    assert app.sent["max_tokens"] == 900
+
+
+def test_a_server_that_ignores_the_cap_is_logged_once(app, caplog):
+    app = app()
+    app.client(max_output_tokens=500)
+    app.post()
+    assert not caplog.records
+    app.provider.answer(Reply(raw=b'{"model": "m", "usage": {"prompt_tokens": 1, "completion_tokens": 501}}'))
+    app.post(), app.post()
+    assert ["can overspend" in message for message in caplog.messages] == [True]
+
+
+def test_any_text_survives_a_change_of_cap(app):
+    app = app()
+    body = {"model": "m", "messages": [{"role": "user", "content": '船 \U0001f6a2 \ud83d "\\ \u2028'}]}
+    app.client(max_output_tokens=500).post(CHAT, content=json.dumps(body)).raise_for_status()
+    assert app.sent == body | {"max_tokens": 500}
+
+
+@pytest.mark.parametrize(
+    "content", [b"", b"not json " * 40, b"[1, 2]", b"\xff\xfe\x00", b"[" * 100_000], ids=len
+)
+def test_a_body_that_is_not_json_goes_unchanged_and_is_billed(app, content):
+    app = app()
+    app.provider.answer(Reply(input_tokens=70))
+    with app.turn():
+        app.client(max_output_tokens=500).post(CHAT, content=content).raise_for_status()
+    assert app.provider.requests[0].content == content
+    assert app.spent() == usd(70, 5)
+
+
+def test_such_a_body_is_estimated_by_its_length_when_the_reply_says_nothing(app):
+    app = app()
+    app.provider.answer(Reply(raw=b"?" * 40))
+    with app.turn(model="m"):
+        app.http.post(CHAT, content=b"?" * 400)
+    assert [(entry.usd, entry.estimated) for entry in app.journal()] == [(usd(100, 10), True)]
+
+
+@pytest.mark.parametrize("junk", [None, True, -1, 1.5, "x", [], [None], {}, {"type": []}], ids=repr)
+def test_fields_of_the_wrong_type_are_the_providers_to_judge(app, junk):
+    app = app(turn=TurnRules(max_tool_calls=1))
+    app.client(max_output_tokens=500)
+    app.provider.answer(Reply(status=400))
+    names = "messages input contents n best_of prompt max_tokens thinking reasoning tools tool_choice "
+    names += "stream_options generationConfig toolConfig functions system"
+    with app.turn() as turn:
+        turn.record(tool_calls=1)
+        for path in CHAT, "/v1/completions", RESPONSES, MESSAGES, GEMINI, EMBEDDINGS:
+            assert app.post(path, stream=True, **dict.fromkeys(names.split(), junk)).status_code == 400
+    assert len(app.provider.requests) == 6
+
+
+def test_other_requests_pass_untouched_and_those_that_spend_are_logged_once(any_app, caplog):
+    app = any_app(Total(usd=0))
+    free = [
+        "/v1/messages/count_tokens",
+        "/v1/threads/t1/messages",
+        "/v1/responses/r1/cancel",
+        "/v1/moderations",
+    ]
+    paid = ["/v1/images/generations?key=secret", "/v1/threads/t1/runs", "/v1/threads/t2/runs", "/v1/batches"]
+    for path in free + paid + paid:
+        assert app.run(app.http.post, path, content=b"x").status_code == 200
+    assert app.run(app.http.get, CHAT).status_code == 200  # it lists stored completions
+    assert [record.args for record in caplog.records] == [("/images/generations",), ("/runs",), ("/batches",)]
+
+
+def test_keys_prompts_and_replies_reach_neither_redis_nor_the_log(app, own_server, caplog):
+    app = app(redis=own_server.url)
+    app.client(max_output_tokens=500, headers={"Authorization": "Bearer secret"}, params={"key": "secret"})
+    caplog.set_level(logging.DEBUG, "redislimits")
+    with own_server.client.monitor() as monitor:
+        for reply in Reply("secret"), Reply(raw=b"secret"), Reply("secret", status=500):
+            app.provider.answer(reply)
+            with app.turn():
+                app.post(messages=[{"role": "user", "content": "secret"}])
+                app.http.post("/v1/audio/speech", content=b"secret")
+        own_server.client.echo("end")
+        commands = list(_until_echo(monitor))
+    assert any("anna" in command for command in commands)
+    assert "secret" not in "".join(commands) + caplog.text
+
+
+def _until_echo(monitor):
+    while '"ECHO"' not in (command := str(monitor.connection.read_response(disable_decoding=True))):
+        yield command
+
+
+@pytest.mark.parametrize(
+    ("url", "named", "seller"),
+    [
+        ("https://api.openai.com/v1", None, "openai"),
+        ("https://acme.openai.azure.com/openai/deployments/m", None, "azure"),
+        ("https://openrouter.ai/api/v1", None, "openrouter"),
+        ("https://api.openai.com/v1", "groq", "groq"),
+        ("https://llm.internal/v1", None, None),
+    ],
+)
+def test_the_seller_is_named_or_told_from_the_host(url, named, seller):
+    prices = {"m": Price(input=1, output=0), (seller or "other", "m"): Price(input=2, output=0)}
+    reply = {"model": "m", "usage": {"prompt_tokens": 1000, "completion_tokens": 0}}
+    mock = httpx2.MockTransport(lambda request: httpx2.Response(200, json=reply))
+    with Limiter("memory://", [Total(usd=1)], prices=prices) as limiter:
+        limiter.http_client(provider=named, transport=mock).post(
+            f"{url}/chat/completions", json={"model": "m"}
+        )
+        (entry,) = limiter.history(None)
+    assert (entry.provider, entry.usd) == (seller, Decimal("0.002" if seller else "0.001"))
+
+
+def test_a_redirect_is_followed_and_billed_once(any_app):
+    app = any_app()
+    app.client(max_output_tokens=500)
+    app.provider.answer(Reply(status=307, headers={"Location": f"/eu{CHAT}"}), Reply())
+    with app.turn():
+        assert b"usage" not in app.open().read()
+    assert [(request.path, request.cap) for request in app.provider.requests] == [
+        (CHAT, 500),
+        (f"/eu{CHAT}", 500),
+    ]
+    assert app.spent() == app.provider.usd > 0
+
+
+@pytest.mark.parametrize("how", ["option", "environment"])
+def test_calls_through_a_proxy_are_metered(any_app, monkeypatch, how):
+    app = any_app()
+    with Provider() as proxy:
+        if how == "environment":
+            monkeypatch.setenv("http_proxy", proxy.url)
+        app.client(**({"proxy": proxy.url} if how == "option" else {}))
+        with app.turn():
+            app.post()
+    assert (proxy.requests[0].path, app.provider.requests) == (app.provider.url + CHAT, [])
+    assert app.spent() == proxy.usd > 0
+
+
+def test_the_older_httpx_is_metered_too(any_app):
+    app = any_app()
+    client_class = httpx.Client if app.pairing == "blocking" else httpx.AsyncClient
+    assert type(app.client(client_class=client_class, timeout=7)) is client_class
+    app.provider.answer(Reply(gzip=True))
+    with app.turn():
+        assert app.post().elapsed and app.open().read()
+    assert app.spent() == app.provider.usd > 0
+    assert app.http.timeout.read == 7
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"max_output_tokens": 0}, "max_output_tokens"),
+        ({"max_output_tokens": "500"}, "max_output_tokens"),
+        ({"wait": "soon"}, "wait"),
+        ({"provider": 3}, "provider"),
+        ({"client_class": httpx2.AsyncClient}, "client_class must be httpx2.Client"),
+        ({"client_class": "httpx"}, "client_class"),
+        ({"max_tokens": 500}, "max_tokens"),
+    ],
+)
+def test_a_wrong_argument_is_named_at_once(options, named):
+    with pytest.raises((TypeError, ValueError), match=named):
+        Limiter("memory://").http_client(**options)
+
+
+def test_a_missing_extra_names_the_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "httpx2", None)
+    with pytest.raises(ImportError, match=r"pip install 'redislimits\[http\]'"):
+        Limiter("memory://").http_client()
