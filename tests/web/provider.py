@@ -9,6 +9,7 @@ from starlette.applications import Starlette
 from starlette.responses import JSONResponse, StreamingResponse
 from starlette.routing import Route
 
+DIGITS_TO_LETTERS = str.maketrans("0123456789", "ghijklmnop")
 WORDS = ["Nine ", "tall ", "ships ", "sail ", "west."]
 TEXT = "".join(WORDS)
 # Far from any estimate, so that a test can tell which was charged.
@@ -22,7 +23,8 @@ class Answer:
     stall_at: int | None = None
     repeat: bool = False  # go on with the words for ever
     status: int = 200
-    prompt: str = field(default_factory=lambda: uuid.uuid4().hex)  # 32 bytes, estimated as 8 tokens
+    # 32 letters, estimated as 8 tokens
+    prompt: str = field(default_factory=lambda: uuid.uuid4().hex.translate(DIGITS_TO_LETTERS))
     requests: int = 0
     stalled: bool = False
     hung_up: bool = False
