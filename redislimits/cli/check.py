@@ -5,13 +5,26 @@ from decimal import Decimal
 from typing import Any
 
 from redislimits import UnpricedModel, Usage
-from redislimits.cli.output import Line, amount, columns, quantity
+from redislimits.cli.options import App, Config, Json, Redis
+from redislimits.cli.output import Line, amount, columns, quantity, show, show_json, styled, warn
 from redislimits.cli.session import AnyLimiter, policy_of
+from redislimits.cli.source import Source
+from redislimits.errors import iso
+from redislimits.limiter.models import ModelWindows
 from redislimits.policy.amounts import from_micro, to_micro
+from redislimits.policy.calendar import to_datetime
+from redislimits.policy.durations import short_form
 from redislimits.policy.policy import Spec, budget_ceilings
 from redislimits.policy.windows import UNITS
 
 _SAMPLE = 1000  # tokens; a million at once would be priced as a long context
+
+
+def _anchor(window: Spec) -> str | None:
+    if window.shape.anchor:
+        return "function"
+    anchor = window.shape.periods.anchor if window.shape.periods else None
+    return iso(to_datetime(anchor)) if isinstance(anchor, int) else anchor.isoformat() if anchor else None
 
 
 def _window(window: Spec) -> dict[str, Any]:
@@ -23,7 +36,8 @@ def _window(window: Spec) -> dict[str, Any]:
         fields[unit] = "function" if callable(ceiling) else ceiling
     if isinstance(fields["usd"], int):
         fields["usd"] = from_micro(fields["usd"])
-    return fields | {"time_zone": window.time_zone, "carry_overrun": window.carry, "enforce": window.enforce}
+    fields |= {"time_zone": window.time_zone, "carry_overrun": window.carry, "enforce": window.enforce}
+    return fields | {"anchor": _anchor(window), "credits": window.credits, "models": window.models}
 
 
 def _model(limiter: AnyLimiter, provider: str | None, model: str) -> dict[str, Any]:
@@ -56,7 +70,17 @@ def summary(limiter: AnyLimiter) -> dict[str, Any]:
         warnings.append("no price was checked: list the models that you use in `models`")
     free = [each["model"] for each in models if policy.priced and not (each["input"] or each["output"])]
     warnings += [f"{model} counts as free" for model in free]
-    return {"namespace": options.namespace, "windows": windows, "models": models, "warnings": warnings}
+    if models:
+        matched = ModelWindows(policy).of(*(each["model"] for each in models))
+        unmatched = (window.id for window in policy.for_models if window.subject not in matched)
+        warnings += [f"window {window_id} is for none of the models in `models`" for window_id in unmatched]
+    return {
+        "namespace": options.namespace,
+        "feed_for": options.feed_for and short_form(options.feed_for),
+        "windows": windows,
+        "models": models,
+        "warnings": warnings,
+    }
 
 
 def _window_row(window: dict[str, Any]) -> list[str]:
@@ -67,6 +91,10 @@ def _window_row(window: dict[str, Any]) -> list[str]:
     ]
     notes = {
         f"{window['period']} in {window['time_zone']}": window["kind"] == "calendar",
+        "anchored by function": window["anchor"] == "function",
+        f"anchored at {window['anchor']}": window["anchor"] not in (None, "function"),
+        "then credits": window["credits"],
+        f"only for {' '.join(window['models'] or ())}": window["models"],
         "carries overrun": window["carry_overrun"],
         "not enforced": not window["enforce"],
     }
@@ -88,4 +116,18 @@ def check_page(report: dict[str, Any]) -> list[Line]:
             for each in report["models"]
         ]
         lines += ["", *columns(["model", "provider", ">input per million", ">output per million"], rows)]
+    if report["feed_for"]:
+        lines += ["", f"The feed keeps events for {report['feed_for']}."]
     return lines
+
+
+def check(json: Json = False, config: Config = None, app: App = None, redis: Redis = None) -> None:
+    """Validate the limits and the models' prices, offline."""
+    source = Source(config, app, redis)
+    report = summary(source.limiter(offline=True))
+    if json:
+        show_json(report)
+    else:
+        show(styled(f"{source.name} is valid.", "bold green"), *check_page(report))
+        for warning in report["warnings"]:
+            warn(warning)

@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Callable
 from decimal import Decimal
 from http import HTTPStatus
-from typing import Any
+from typing import Annotated, Any
 
+import typer
 from rich.live import Live
 from rich.text import Text
 
@@ -16,7 +17,7 @@ from redislimits.cli.key_list import keys_page, read_keys
 from redislimits.cli.output import Failure, Line, amount, columns, console, page, show, styled
 from redislimits.cli.race import REPLICAS, ROUNDS, USERS, Outcome, build_limiter, replicas
 from redislimits.cli.session import Session
-from redislimits.cli.status import Gauge
+from redislimits.cli.standing import Gauge
 from redislimits.cli.status_view import bar, ceiling_text
 from redislimits.ledger import keys
 from redislimits.policy.policy import Policy
@@ -128,7 +129,13 @@ def _keys(session: Session) -> None:
         show(f"Every key of this run starts with {session.namespace}: and expires by itself.")
 
 
-def run_demo(redis: str) -> None:
+def demo(
+    redis: Annotated[
+        str, typer.Option("--redis", metavar="URL", help="Race processes on this server.")
+    ] = "memory://",
+) -> None:
+    """Watch agents and replicas race for budgets."""
+    redis = redis.strip()
     namespace = f"demo-{secrets.token_hex(4)}"
     with build_limiter(redis, namespace) as limiter, Session(limiter) as session:
         limiter.spending(_EXAMPLE)  # a server that is down should be the only news

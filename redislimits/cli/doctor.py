@@ -8,8 +8,11 @@ from typing import Any, Literal
 
 import redis
 
-from redislimits.cli.output import Line, columns, styled
+from redislimits.cli.options import App, Config, Json, Redis
+from redislimits.cli.output import Failure, Line, columns, show, show_json, styled
 from redislimits.cli.session import Session
+from redislimits.cli.source import Source
+from redislimits.cli.subject import Subject
 from redislimits.errors import RedisLimitsError
 from redislimits.ledger import keys
 
@@ -142,7 +145,7 @@ def examine(session: Session) -> list[Finding]:
             findings.append(Finding(node, "connection", "failed", str(error)))
     if session.policy.windows:
         try:
-            session.settings(None)
+            session.settings(Subject(anonymous=True))
             findings.append(Finding(None, "ledger", "ok", f"namespace {session.namespace} can be read"))
         except RedisLimitsError as error:
             findings.append(Finding(None, "ledger", "failed", str(error)))
@@ -155,3 +158,19 @@ def doctor_page(findings: list[Finding]) -> list[Line]:
         for each in findings
     ]
     return [*columns([""] * 4, rows)]
+
+
+def doctor(json: Json = False, config: Config = None, app: App = None, redis: Redis = None) -> None:
+    """Check that the server can keep a ledger.
+
+    With --redis or REDIS_URL, it needs no limits.
+    """
+    source = Source(config, app, redis)
+    with source.open(needs_server=True, needs_limits=False) as session:
+        findings = examine(session)
+        if json:
+            show_json(findings)
+        else:
+            show(styled(session.server(), "bold"), *doctor_page(findings))
+    if failed := dict.fromkeys(each.check for each in findings if each.state == "failed"):
+        raise Failure(f"this server is not fit for a ledger: see {', '.join(failed)}")

@@ -3,7 +3,10 @@
 from decimal import Decimal
 
 from redislimits import JournalEntry
-from redislimits.cli.output import Line, amount, columns, local, quantity
+from redislimits.cli.options import Anonymous, App, Chat, Config, Json, Redis, Rows, User
+from redislimits.cli.output import Line, amount, columns, local, quantity, show, show_json
+from redislimits.cli.source import Source
+from redislimits.cli.subject import Subject
 
 
 def _row(entry: JournalEntry, time_zone: str) -> list[str]:
@@ -15,13 +18,36 @@ def _row(entry: JournalEntry, time_zone: str) -> list[str]:
         "/".join(filter(None, (entry.provider, entry.model))),
         amount(entry.tokens, "tokens"),
         amount(entry.usd),
+        amount(entry.credit_usd) if entry.credit_usd else "",
         entry.id,
         ", ".join(flag for flag in flags if flags[flag]),
     ]
 
 
 def history_page(entries: list[JournalEntry], time_zone: str) -> list[Line]:
-    header = ["at", "chat", "kind", "model", ">tokens", ">usd", "id", ""]
+    header = ["at", "chat", "kind", "model", ">tokens", ">usd", ">from credits", "id", ""]
     usd, tokens = sum((each.usd for each in entries), Decimal(0)), sum(each.tokens for each in entries)
     total = f"These come to {amount(usd)} and {quantity(tokens, 'tokens')}."
     return [*columns(header, (_row(entry, time_zone) for entry in entries)), "", total]
+
+
+def history(
+    user: User = None,
+    chat: Chat = None,
+    anonymous: Anonymous = False,
+    limit: Rows = 100,
+    json: Json = False,
+    config: Config = None,
+    app: App = None,
+    redis: Redis = None,
+) -> None:
+    """Show a user's journal, newest first."""
+    with Source(config, app, redis).open() as session:
+        subject = Subject.person(session.policy, user, anonymous, chat)
+        entries = session.history(user, chat, limit)
+        if json:
+            show_json(entries)
+        elif entries:
+            show(*history_page(entries, session.policy.options.time_zone))
+        else:
+            show(f"No journal entries for {subject} ({session.where()}).")

@@ -3,12 +3,16 @@
 import re
 import ssl
 from dataclasses import dataclass
+from urllib.parse import unquote
 
 from rich.text import Text
 
-from redislimits.cli.output import Line, shell, span, styled
+from redislimits.cli.options import Anonymous, App, Config, Json, Redis, Scope, Service, User
+from redislimits.cli.output import Line, shell, show, show_json, span, styled
 from redislimits.cli.scanning import scan
 from redislimits.cli.session import Session
+from redislimits.cli.source import Source
+from redislimits.cli.subject import Subject
 from redislimits.ledger import keys
 from redislimits.ledger.calls import text
 
@@ -20,13 +24,17 @@ _MEANINGS = {
     keys.RETURNED: "messages given back to rolling windows",
     keys.RECEIPTS: "recent writes, so that a retry applies once",
     keys.JOURNAL: "every charge, newest first",
-    keys.SETTINGS: "the block and personal ceilings",
+    keys.SETTINGS: "the block and own ceilings, lasting and temporary",
+    keys.CREDITS: "the balance of credits, and each grant",
+    keys.GRANTS: "the grants that have money left, in spending order",
+    keys.GRANT_IDS: "a digest of every grant's id, so that each counts once",
 }
 # Logs and journals can be long, so these read the newest few.
 _READS = {
     "hash": ("HGETALL",),
     "zset": ("ZRANGE", "-10", "-1", "WITHSCORES"),
     "list": ("LRANGE", "0", "9"),
+    "set": ("SRANDMEMBER", "10"),
     "string": ("GET",),
 }
 _FLAGS = {
@@ -65,9 +73,11 @@ def _redis_cli(session: Session) -> list[str]:
 
 
 def _meaning(key: str) -> str:
-    chat, suffix = re.findall(r"^(:chat:[^:]+)?(.*)", key.partition("}")[2])[0]
+    ending = key.partition("}")[2]
+    chat, models, suffix = re.findall(r"^(:chat:[^:]+)?(?::models:([^:]+))?(.*)", ending)[0]
+    parts = ["one chat"] * bool(chat) + [f"the window {unquote(models)}"] * bool(models)
     meaning = _MEANINGS.get(suffix, "not a key that this release knows")
-    return f"of one chat: {meaning}" if chat else meaning
+    return f"of {' and '.join(parts)}: {meaning}" if parts else meaning
 
 
 def read_keys(session: Session, home: str) -> list[Key]:
@@ -91,3 +101,29 @@ def keys_page(session: Session, found: list[Key]) -> list[Line]:
     if not session.in_memory and session.address().get("password"):
         lines += ["", "Put the password in REDISCLI_AUTH first."]
     return lines
+
+
+def _home(namespace: str, owner: Subject) -> str:
+    if owner.scopes:
+        return keys.custom(namespace, owner.scope, owner.scopes[owner.scope])
+    return keys.user(namespace, owner.user) if owner.is_person else keys.service(namespace)
+
+
+def list_keys(
+    user: User = None,
+    anonymous: Anonymous = False,
+    scope: Scope = None,
+    service: Service = False,
+    json: Json = False,
+    config: Config = None,
+    app: App = None,
+    redis: Redis = None,
+) -> None:
+    """Explain a user's or a scope's keys, with redis-cli commands."""
+    with Source(config, app, redis).open() as session:
+        owner = Subject.owner(session.policy, user, anonymous, scope, service)
+        found = read_keys(session, _home(session.namespace, owner))
+        if json:
+            show_json(found)
+        else:
+            show(*keys_page(session, found) if found else [f"No keys for {owner} ({session.where()})."])

@@ -1,10 +1,16 @@
 """The options and arguments that several commands take."""
 
+from datetime import timedelta
 from typing import Annotated
 
 import typer
 
+from redislimits.cli.output import Failure
 from redislimits.cli.source import DEFAULT_FILE
+from redislimits.errors import Unit
+from redislimits.policy.durations import duration, short_form
+from redislimits.policy.validation import suggestion
+from redislimits.policy.windows import UNITS, lowered
 
 Config = Annotated[
     str | None, typer.Option("--config", metavar="FILE", help=f"The limits, by default {DEFAULT_FILE}.")
@@ -24,3 +30,26 @@ Scope = Annotated[
 ]
 Rows = Annotated[int, typer.Option("--limit", min=1, max=10**9, metavar="N", help="Show at most this many.")]
 UnitName = Annotated[str | None, typer.Option("--unit", metavar="UNIT", help="usd, tokens or messages.")]
+Service = Annotated[bool, typer.Option("--service", help="In place of a user: the whole service.")]
+NamedUser = Annotated[
+    str | None, typer.Option("--user", metavar="USER", help="The id that the application passes.")
+]
+For = Annotated[
+    str | None, typer.Option("--for", metavar="DURATION", help="End it after this long, such as 2h.")
+]
+
+
+def unit_named(name: str) -> Unit:
+    for unit in UNITS:
+        if unit == lowered(name):
+            return unit
+    raise Failure(f"--unit {name!r} is unknown, {suggestion(name, UNITS)}")
+
+
+def length(lasts: str | None) -> timedelta | None:
+    """The value of --for."""
+    return None if lasts is None else duration(lasts, "--for")
+
+
+def lasting(until: timedelta | None) -> str:
+    return f" for {short_form(until)}" if until else ""

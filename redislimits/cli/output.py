@@ -8,6 +8,7 @@ from datetime import datetime
 from decimal import Decimal
 from zoneinfo import ZoneInfo
 
+import redis
 from rich.console import Console
 from rich.text import Text
 
@@ -50,6 +51,19 @@ def show(*lines: Line) -> None:
 
 def warn(message: str, label: str = "note") -> None:
     console(stderr=True).print(Text.assemble((f"{label}: ", "bold red"), plain(without_passwords(message))))
+
+
+def explain(error: Exception) -> str:
+    """Any failure, as one line."""
+    if hasattr(error, "format_message"):  # typer's own classes differ between its releases
+        return f"{error.format_message()} (see --help)"
+    if isinstance(error, redis.ResponseError):
+        return f"Redis refused a command: {error}"
+    if isinstance(error, redis.RedisError | redis.exceptions.RedisClusterException):
+        return f"Redis is unavailable ({type(error).__name__}: {error})"
+    if isinstance(error, RedisLimitsError | ValueError):
+        return str(error)
+    return f"{type(error).__name__}: {error}"
 
 
 def columns(header: Sequence[str], rows: Iterable[Sequence[Line]]) -> list[Text]:

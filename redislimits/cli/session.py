@@ -13,12 +13,26 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from redislimits import AsyncLimiter, JournalEntry, Limiter, RedisLimitsError, Spending, UserSettings
+from redislimits import (
+    AsyncLimiter,
+    ConfigError,
+    Grant,
+    JournalEntry,
+    Limiter,
+    RedisLimitsError,
+    Spending,
+    UserSettings,
+)
 from redislimits.cli.output import Failure
+from redislimits.cli.subject import Subject
 from redislimits.ledger import keys
-from redislimits.limiter.operator.settings import Limits
+from redislimits.ledger.steps import Steps, T
+from redislimits.limiter import reading
+from redislimits.limiter.callers import Caller
+from redislimits.limiter.engine import Engine
+from redislimits.limiter.operator.settings import Setting, each_setting, stored_settings
 from redislimits.policy.calendar import to_datetime
-from redislimits.policy.policy import Policy
+from redislimits.policy.policy import Policy, Spec
 from redislimits.policy.who import Scopes
 
 AnyLimiter = Limiter | AsyncLimiter
@@ -31,6 +45,19 @@ _SCAN_STEP = 2000
 
 def policy_of(limiter: AnyLimiter) -> Policy:
     return limiter._engine.policy
+
+
+def _caller(engine: Engine, subject: Subject, scopes: Collection[str]) -> Steps[Caller]:
+    """With only these scopes, so that an operator who names no user does not stand for the anonymous one."""
+    caller = Caller(engine.policy, subject.user, subject.chat, subject.scopes, spends=False)
+    caller.subjects = {scope: key for scope, key in caller.subjects.items() if scope in scopes}
+    try:
+        yield from engine.look_up_ceilings(caller)
+    except RedisLimitsError:
+        raise
+    except Exception as error:
+        raise Failure(f"a ceiling or anchor function, budget or exempt raised {error!r}") from error
+    return caller
 
 
 class Session:
@@ -46,7 +73,7 @@ class Session:
         self.in_memory = url.strip() == "memory://" if url else wire.embedded
         self._target: Any = url or wire.url or ("memory://" if wire.in_memory else wire.client)
         self._face = AsyncLimiter if isinstance(limiter, AsyncLimiter) else Limiter
-        self._limiters: dict[frozenset[str] | None, Any] = {}
+        self._limiters: dict[bool, Any] = {}
         self._lock = threading.Lock()
         self._exits = ExitStack()
         if self._face is AsyncLimiter:
@@ -75,64 +102,93 @@ class Session:
 
         return asyncio.run_coroutine_threadsafe(awaited(), self._loop).result()
 
-    def _limiter(self, scopes: Collection[str] | None = None) -> Any:
-        """A replica with the windows of some scopes, or of all.
+    def _limiter(self, *, for_people: bool = True) -> Any:
+        """A replica of the application's limiter. With no user, there is nobody to ask `exempt` about.
 
         It has no `on_threshold`, so it marks no threshold, and the application still hears of each.
         """
-        chosen = None if scopes is None else frozenset(scopes)
+        options = self.policy.options
+        exempts = for_people and options.exempt is not None
         with self._lock:
-            if chosen not in self._limiters:
-                options = self.policy.options
+            if exempts not in self._limiters:
                 changes: dict[str, Any] = {"on_threshold": None, "models": None}
                 changes["timeout"] = max(options.timeout, _TIMEOUT)
-                if chosen is not None and options.windows:
-                    changes["windows"] = [window for window in options.windows if window.scope in chosen]
-                if chosen is not None and not chosen & {"user", "chat"}:
-                    changes["exempt"] = None  # there is no user to ask about
-                self._limiters[chosen] = limiter = self._face(self._target, **dict(options) | changes)
+                changes["exempt"] = options.exempt if exempts else None
+                self._limiters[exempts] = limiter = self._face(self._target, **dict(options) | changes)
                 self._exits.callback(lambda: self._wait(limiter.close()))
-            return self._limiters[chosen]
+            return self._limiters[exempts]
+
+    def _run(self, work: Callable[[Engine], Steps[T]], *, for_people: bool = True) -> T:
+        limiter = self._limiter(for_people=for_people)
+        result: T = self._wait(limiter._wire.run(work(limiter._engine)))
+        return result
 
     def now(self) -> datetime:
         """The ledger's time, as of the last reading."""
         limiter = next(iter(self._limiters.values()), None) or self._limiter()
         return to_datetime(limiter._engine.ledger.now())
 
-    def spending(self, user: str | None, chat: str | None, scopes: Scopes, only: Collection[str]) -> Spending:
-        """Read the windows whose scope is in `only`."""
-        try:
-            spending: Spending = self._wait(self._limiter(only).spending(user, chat, scopes=scopes))
-        except Exception as error:
-            if isinstance(error, RedisLimitsError) or not (
-                self.policy.functions or self.policy.options.exempt
-            ):
-                raise
-            raise Failure(f"a ceiling function, budget or exempt raised {error!r}") from error
-        return spending
+    def survey(self, subject: Subject, model: str | None) -> tuple[Spending, reading.DryRun]:
+        """The windows, and what admission says of a turn on this model, or on every model at once."""
 
-    def settings(
-        self, user: str | None, limits: Limits | None = None, blocked: bool | None = None
-    ) -> UserSettings:
-        """Change what is given, and read the rest."""
+        def work(engine: Engine) -> Steps[tuple[Spending, reading.DryRun]]:
+            caller = yield from _caller(engine, subject, subject.reach)
+            matching = engine.model_windows.of(model)
+            spending = yield from reading.spending(engine, caller, matching)
+            asked = matching if model else engine.model_windows.all
+            return spending, (yield from reading.dry_run(engine, caller, asked))
+
+        return self._run(work, for_people=subject.is_person)
+
+    def spendings(self, subjects: list[Subject], window: Spec) -> dict[int, Spending | Exception]:
+        """Reads many subjects of one window together. The results are by position."""
+
+        def work(engine: Engine) -> Steps[dict[int, Spending | Exception]]:
+            callers, found = dict[int, Caller](), dict[int, Spending | Exception]()
+            for index, subject in enumerate(subjects):
+                try:
+                    callers[index] = yield from _caller(engine, subject, {window.scope, window.owner})
+                except (Failure, ConfigError, ValueError) as error:
+                    found[index] = error
+            read = yield from reading.spendings(engine, list(callers.values()), [window.subject])
+            return found | dict(zip(callers, read, strict=True))
+
+        return self._run(work, for_people=window.owner == "user")
+
+    def settings(self, owner: Subject) -> list[Setting]:
+        """Those now in force for a user, an id of a custom scope, or the service."""
+        key = Caller(self.policy, owner.user, None, owner.scopes, spends=False).subjects.get(owner.scope)
+        return each_setting(self._run(lambda engine: stored_settings(engine, key))) if key else []
+
+    def set_settings(self, owner: Subject, **changes: Any) -> UserSettings:
+        limiter = self._limiter()
         settings: UserSettings = self._wait(
-            self._limiter().set_user_settings(user, limits=limits, blocked=blocked)
+            limiter.set_user_settings(owner.user, **changes)
+            if owner.is_person
+            else limiter.set_scope_settings(owner.scope, owner.scopes.get(owner.scope), **changes)
         )
         return settings
 
     def reset(self, window_id: str, user: str | None, chat: str | None, scopes: Scopes) -> None:
         self._wait(self._limiter().reset_window(window_id, user=user, chat=chat, scopes=scopes))
 
+    def grants(self, owner: Subject) -> list[Grant]:
+        return list(self._wait(self._limiter().grants(owner.user, scopes=owner.scopes)))
+
+    def grant(self, owner: Subject, usd: str, grant_id: str, expires_at: datetime | None) -> Grant:
+        whose = {"user": owner.user, "scopes": owner.scopes}
+        grant: Grant = self._wait(self._limiter().grant(usd, id=grant_id, expires_at=expires_at, **whose))
+        return grant
+
+    def revoke(self, owner: Subject, grant_id: str) -> None:
+        self._wait(self._limiter().revoke(grant_id, user=owner.user, scopes=owner.scopes))
+
     def history(self, user: str | None, chat: str | None, limit: int | None) -> list[JournalEntry]:
         return list(self._wait(self._limiter().history(user, chat=chat, limit=limit)))
 
-    def running(self, user: str | None) -> int:
-        """The turns that count against `max_concurrent`. Read the spending first: it frees lapsed ones."""
-        return int(self.ask("HGET", keys.user(self.namespace, user) + keys.HOLDS, "running") or 0)
-
     def has_keys(self, user: str | None) -> bool:
         home = keys.user(self.namespace, user)
-        return bool(self.ask("EXISTS", home, home + keys.JOURNAL, home + keys.SETTINGS))
+        return bool(self.ask("EXISTS", home, home + keys.JOURNAL, home + keys.SETTINGS, home + keys.CREDITS))
 
     @cached_property
     def _client(self) -> Any:

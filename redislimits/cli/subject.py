@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from redislimits.cli.output import Failure
-from redislimits.policy.policy import Policy, Spec
+from redislimits.policy.policy import Policy
 from redislimits.policy.validation import suggestion
 from redislimits.policy.who import identifier
 
@@ -24,8 +24,16 @@ class Subject:
 
     @classmethod
     def parse(
-        cls, policy: Policy, user: str | None, anonymous: bool, chat: str | None, pairs: list[str] | None
+        cls,
+        policy: Policy,
+        user: str | None,
+        anonymous: bool,
+        chat: str | None,
+        pairs: list[str] | None,
+        service: bool = False,
     ) -> Self:
+        if service and (anonymous or user is not None or pairs):
+            raise Failure("--service means everyone: give no user or --scope with it")
         if anonymous and user is not None:
             raise Failure("give a user or --anonymous, not both")
         if chat is not None and user is None and not anonymous:
@@ -33,7 +41,7 @@ class Subject:
         for name, value in (("user", user), ("chat", chat)):
             if value is not None:
                 identifier(value, name)
-        scopes = {}
+        scopes: dict[str, str] = {}
         for pair in pairs or ():
             scope, equals, scope_id = pair.partition("=")
             if not equals:
@@ -42,8 +50,32 @@ class Subject:
                 raise Failure(
                     f"no window has the custom scope {scope!r}, {suggestion(scope, policy.custom_scopes)}"
                 )
-            scopes[scope] = identifier(scope_id, scope)
+            if scopes.setdefault(scope, identifier(scope_id, scope)) != scope_id:
+                raise Failure(f"--scope gives {scope} two ids: run the command once for each")
         return cls(user, anonymous, chat, scopes)
+
+    @classmethod
+    def person(cls, policy: Policy, user: str | None, anonymous: bool, chat: str | None = None) -> Self:
+        if user is None and not anonymous:
+            raise Failure("name a USER, or give --anonymous")
+        return cls.parse(policy, user, anonymous, chat, None)
+
+    @classmethod
+    def owner(
+        cls, policy: Policy, user: str | None, anonymous: bool, pairs: list[str] | None, service: bool
+    ) -> Self:
+        """Exactly one of those that have settings. The service is never meant by default."""
+        subject = cls.parse(policy, user, anonymous, None, pairs, service)
+        named = subject.is_person + len(subject.scopes) + service
+        if named != 1:
+            choice = "name a USER, or give --anonymous, --scope NAME=ID or --service"
+            raise Failure(f"{choice}, but only one of them" if named else choice)
+        return subject
+
+    @property
+    def scope(self) -> str:
+        """Of a subject that is only one user, one id of a custom scope, or the service."""
+        return "user" if self.is_person else next(iter(self.scopes), "service")
 
     @property
     def is_person(self) -> bool:
@@ -55,14 +87,18 @@ class Subject:
         named = {"service": True, "user": self.is_person, "chat": self.chat is not None}
         return {scope for scope in named if named[scope]} | set(self.scopes)
 
-    def within(self, window: Spec) -> "Subject":
-        """Only as much as tells one of this window's counters from another."""
-        if window.scope in ("user", "chat"):
-            return Subject(self.user, self.anonymous, self.chat if window.scope == "chat" else None)
-        return Subject(scopes={name: value for name, value in self.scopes.items() if name == window.scope})
+    def only(self, scope: str) -> "Subject":
+        """Only as much as tells one subject of this scope from another."""
+        if scope in ("user", "chat"):
+            return Subject(self.user, self.anonymous, self.chat if scope == "chat" else None)
+        return Subject(scopes={name: value for name, value in self.scopes.items() if name == scope})
+
+    def is_one_of(self, scope: str) -> bool:
+        """Too much is as wrong as too little: a user who is named would not narrow a shared write."""
+        return scope in self.reach and self.only(scope) == self
 
     def options(self) -> list[str]:
-        """As `reset` takes them."""
+        """As `reset` and `grant` take them."""
         words = ["--anonymous"] if self.anonymous else [] if self.user is None else ["--user", self.user]
         words += [] if self.chat is None else ["--chat", self.chat]
         return words + [word for pair in self.scopes.items() for word in ("--scope", "=".join(pair))]
@@ -73,7 +109,7 @@ class Subject:
         return ", ".join(parts + [" ".join(pair) for pair in self.scopes.items()]) or "the service"
 
 
-def options_for(window: Spec) -> str:
-    """What must be given to pick one of a window's counters."""
+def options_for(scope: str) -> str:
+    """What must be given to pick one subject of a scope."""
     built_in = {"user": "--user USER", "chat": "--user USER --chat CHAT", "service": "no user, chat or scope"}
-    return built_in.get(window.scope, f"--scope {window.scope}=ID")
+    return built_in.get(scope, f"--scope {scope}=ID")

@@ -2,22 +2,24 @@
 
 import heapq
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
+from itertools import islice
 from typing import Any, NamedTuple
 
-from redislimits import LedgerUnavailable, Reading
-from redislimits.cli.output import Line, columns
+from redislimits import Reading
+from redislimits.cli.options import App, Config, Json, Redis, Rows, UnitName, Window, unit_named
+from redislimits.cli.output import Failure, Line, columns, explain, show, show_json
 from redislimits.cli.scanning import scan
 from redislimits.cli.session import Session
-from redislimits.cli.status import Gauge
+from redislimits.cli.source import Source
+from redislimits.cli.standing import Gauge
 from redislimits.cli.status_view import bar, ceiling_text, spent_text
 from redislimits.cli.subject import Subject, user_name
 from redislimits.errors import Unit
 from redislimits.ledger import keys
 from redislimits.policy.policy import Spec
 
-_READERS = 8  # hides the network's delay, and adds little to a live server's load
+_AT_ONCE = 500  # hides the network's delay, and keeps a live server's other clients waiting little
 
 
 class Spender(NamedTuple):
@@ -32,7 +34,10 @@ class Spender(NamedTuple):
 
 
 def _subject(namespace: str, window: Spec, key: str) -> Subject | None:
-    scope, subject_id, chat = keys.subject_of(namespace, key) or (None, None, None)
+    suffix = keys.for_models("", window.id) if window.models else ""
+    if not key.endswith(suffix):
+        return None
+    scope, subject_id, chat = keys.subject_of(namespace, key.removesuffix(suffix)) or (None, None, None)
     if scope != window.scope:
         return None
     if scope in ("user", "chat"):
@@ -46,21 +51,15 @@ def heaviest(
     """Also returns the subjects that could not be read: one bad key should not hide all the others."""
     unread = []
 
-    def read(subject: Subject) -> Spender | None:
-        try:
-            spending = session.spending(subject.user, subject.chat, subject.scopes, [window.scope])
-        except LedgerUnavailable:
-            raise
-        except Exception as error:
-            unread.append((subject, error))
-            return None
-        return Spender(subject, spending[window.id], subject.is_person and spending.blocked)
-
     def spenders() -> Iterator[Spender]:
-        with ThreadPoolExecutor(_READERS) as pool:
-            for batch in scan(session, f"{session.namespace}:{{"):
-                subjects = filter(None, (_subject(session.namespace, window, key) for key in batch))
-                yield from filter(None, pool.map(read, subjects))
+        found = (key for batch in scan(session, f"{session.namespace}:{{") for key in batch)
+        subjects = filter(None, (_subject(session.namespace, window, key) for key in found))
+        while some := list(islice(subjects, _AT_ONCE)):
+            for index, spending in session.spendings(some, window).items():
+                if isinstance(spending, Exception):
+                    unread.append((some[index], spending))
+                else:
+                    yield Spender(some[index], spending[window.id], spending.blocked)
 
     def spent(spender: Spender) -> Any:
         return Gauge.of(spender.reading, unit).spent
@@ -83,3 +82,26 @@ def top_page(session: Session, window: Spec, unit: Unit, spenders: list[Spender]
         )
     owner = "user" if window.scope == "chat" else window.scope
     return [*columns([owner, "chat", "", ">spent", "ceiling", "state"], rows)]
+
+
+def top(
+    window: Window,
+    unit: UnitName = None,
+    limit: Rows = 10,
+    json: Json = False,
+    config: Config = None,
+    app: App = None,
+    redis: Redis = None,
+) -> None:
+    """List a window's heaviest spenders."""
+    with Source(config, app, redis).open() as session:
+        spec = session.policy.window(window)
+        by = next(iter(spec.ceilings)) if unit is None else unit_named(unit)
+        spenders, unread = heaviest(session, spec, by, limit)
+        if json:
+            show_json([spender.fields() for spender in spenders])
+        else:
+            show(*top_page(session, spec, by, spenders))
+    if unread:
+        subject, error = unread[0]
+        raise Failure(f"left out {len(unread):,} that could not be read, such as {subject}: {explain(error)}")

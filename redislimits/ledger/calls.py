@@ -407,6 +407,7 @@ BACKFILL: Operation[Book, Booked] = Operation("backfill", _booked, ends_turn=Tru
 
 READ: Operation[Turn, Read] = Operation("read", _read)
 PEEK: Operation[Turn, Read] = Operation("peek", _read)
+PEEK_ADMISSION: Operation[Admit, Decision] = Operation("peek_admission", _decision)
 SWEEP: Operation[Turn, None] = Operation("sweep", _done)
 RESET: Operation[Reset, None] = Operation("reset", _done)
 GET_SETTINGS: Operation[Nothing, Settings] = Operation("get_settings", _settings)

@@ -1,16 +1,16 @@
 """Reads a caller's windows, and what stands in the way of their next turn."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from redis.exceptions import ReadOnlyError
+from redis.exceptions import OutOfMemoryError, ReadOnlyError
 
-from redislimits.errors import LimitExceeded
+from redislimits.errors import LedgerUnavailable, LimitExceeded
 from redislimits.ledger import calls
-from redislimits.ledger.ledger import new_id
+from redislimits.ledger.ledger import Task, new_id
 from redislimits.ledger.plans import Partition
-from redislimits.ledger.sending import Rejected
+from redislimits.ledger.sending import Regroup, Rejected
 from redislimits.ledger.steps import Steps
 from redislimits.limiter.callers import Caller
 from redislimits.limiter.engine import Engine, answer_of, regrouped
@@ -24,6 +24,13 @@ class DryRun(NamedTuple):
 
     refusals: list[LimitExceeded]
     running: int  # turns of the first subject that count against max_concurrent
+    fault: str | None  # what Redis said, if it takes no writes and so admits nothing
+
+
+def _takes_no_writes(error: Exception | None) -> bool:
+    return isinstance(error, Rejected) and bool(
+        error.kind in (ReadOnlyError, OutOfMemoryError) or _TAKES_NO_WRITES.search(error.reply)
+    )
 
 
 def spending(engine: Engine, caller: Caller, for_model: Collection[str] = ()) -> Steps[Spending]:
@@ -43,22 +50,50 @@ def _read(engine: Engine, caller: Caller, partition: Partition) -> Steps[Answer]
     try:
         reply = yield from engine.ledger.run(calls.READ, partition, request)
     except Rejected as error:
-        if error.kind is not ReadOnlyError and not _TAKES_NO_WRITES.search(error.reply):
+        if not _takes_no_writes(error):
             raise
         reply = yield from engine.ledger.run(calls.PEEK, partition, request)
     engine.announce(caller, partition, reply.crossings)
     return answer_of(partition, reply.readings)
 
 
+def spendings(
+    engine: Engine, callers: Sequence[Caller], for_models: Collection[str]
+) -> Steps[list[Spending | Exception]]:
+    """Reads many callers, each of one hash slot, in a few round trips. Only an outage is raised."""
+
+    def read(operation: calls.Operation[calls.Turn, calls.Read]) -> Steps[list[Spending | Exception]]:
+        partitions = [engine.partitions(caller, for_models)[0] for caller in callers]
+        tasks = [Task(operation, each, calls.Turn(id=new_id())) for each in partitions]
+        yield from engine.ledger.run_all(tasks)
+        for task in tasks:
+            if operation is calls.READ and _takes_no_writes(task.error):
+                return (yield from read(calls.PEEK))
+            if isinstance(task.error, LedgerUnavailable | Regroup):
+                raise task.error
+        return [
+            task.error or Spending(engine.policy, [answer_of(partition, task.reply.readings)])
+            for partition, task in zip(partitions, tasks, strict=True)
+        ]
+
+    return regrouped(lambda: read(calls.READ))
+
+
 def dry_run(engine: Engine, caller: Caller, for_models: Collection[str] = ()) -> Steps[DryRun]:
     def ask() -> Steps[DryRun]:
-        answers, busy = [], False
+        answers, busy, fault = [], False, None
         for partition in engine.partitions(caller, for_models):
             request = caller.request(new_id()) | {"usd": 0, "dry_run": True}
-            reply = yield from engine.ledger.run(calls.ADMIT, partition, request)
+            try:
+                reply = yield from engine.ledger.run(calls.ADMIT, partition, request)
+            except Rejected as error:
+                if not _takes_no_writes(error):
+                    raise
+                fault = error.reply
+                reply = yield from engine.ledger.run(calls.PEEK_ADMISSION, partition, request)
             assert isinstance(reply, calls.Refused)
             answers.append(answer_of(partition, reply.readings))
             busy |= reply.busy
-        return DryRun(refusals(engine.policy, answers, busy), answers[0].running)
+        return DryRun(refusals(engine.policy, answers, busy), answers[0].running, fault)
 
     return regrouped(ask)

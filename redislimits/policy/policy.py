@@ -40,6 +40,11 @@ class Spec:
         return width and (width // HOUR if width % HOUR == 0 else width / HOUR)
 
     @property
+    def owner(self) -> str:
+        """The scope whose settings apply: a chat has its user's."""
+        return "user" if self.scope == "chat" else self.scope
+
+    @property
     def subject(self) -> str:
         """A window for some models counts and holds apart from the others, as a subject of its own."""
         return f"models:{self.id}" if self.models else self.scope

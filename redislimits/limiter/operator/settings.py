@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from typing import Any, TypeAlias
+from decimal import Decimal
+from typing import Any, NamedTuple, TypeAlias
 from urllib.parse import unquote
 
 from redislimits.errors import NotConfigured, iso
@@ -38,8 +39,13 @@ class UserSettings:
     """When the first of them that is temporary ends."""
 
 
-def _owner(window: Spec) -> str:
-    return "user" if window.scope == "chat" else window.scope
+class Setting(NamedTuple):
+    """A block, which has no window, or one ceiling: an amount, None for none, or "default"."""
+
+    window_id: str | None
+    unit: str | None
+    value: bool | Decimal | int | str | None
+    until: datetime | None
 
 
 def _setting(group: str, name: str, value: int | str | None) -> calls.Setting:
@@ -47,12 +53,12 @@ def _setting(group: str, name: str, value: int | str | None) -> calls.Setting:
 
 
 def _ceilings(window: Spec, scope: str, value: object) -> list[calls.Setting]:
-    if _owner(window) != scope == "user":
+    if window.owner != scope == "user":
         raise ValueError(
             f"window {window.id!r} is shared: only user and chat windows take personal limits. "
             f"Use set_scope_settings({window.scope!r}, ...)"
         )
-    if _owner(window) != scope:
+    if window.owner != scope:
         raise ValueError(f"window {window.id!r} is kept per {window.scope}, not per {scope}")
     group = keys.escape(window.id)
     if isinstance(value, Mapping):
@@ -75,28 +81,44 @@ def _stored(limit: object, unit: str) -> int | str | None:
     return "none" if limit is None else amounts.ceiling(limit, unit)
 
 
-def _in_force(policy: Policy, stored: calls.Settings) -> UserSettings:
-    fields, ends = {}, []
-    for name, value in sorted(stored.fields.items(), key=lambda item: item[0].startswith(_TEMPORARY)):
-        if name.startswith(_TEMPORARY):
-            end, value = value.split(" ")
-            if int(end) <= stored.now:
-                continue
-            name = name.removeprefix(_TEMPORARY).replace("/", ":")
-            ends.append(int(end))
-        fields[name] = value
-    limits: dict[str, Any] = {}
-    for name, value in sorted(fields.items()):
+def each_setting(stored: calls.Settings) -> list[Setting]:
+    """Those in force. A temporary one hides the lasting one that it lies over."""
+    fields: dict[str, tuple[str, int | None]] = {}
+    for name, value in stored.fields.items():
+        if not name.startswith(_TEMPORARY):
+            fields.setdefault(name, (value, None))
+        elif (end := int(value.split(" ")[0])) > stored.now:
+            fields[name.removeprefix(_TEMPORARY).replace("/", ":")] = value.split(" ")[1], end
+    found = []
+    for name, (value, ends) in sorted(fields.items()):
         window_id, _, unit = name.rpartition(":")
-        if window_id and value != "default":
+        if name == "blocked":
+            found.append(Setting(None, None, value == "1", moment(ends)))
+        elif window_id:
             amount = amounts.from_micro if unit == "usd" else int
-            limits.setdefault(unquote(window_id), {})[unit] = None if value == "none" else amount(int(value))
+            limit = None if value == "none" else value if value == "default" else amount(int(value))
+            found.append(Setting(unquote(window_id), unit, limit, moment(ends)))
+    return found
+
+
+def limits_of(policy: Policy, settings: list[Setting]) -> dict[str, Any]:
+    """In the form in which they are set."""
+    limits: dict[str, Any] = {}
+    for each in settings:
+        if each.window_id and each.value != "default":
+            limits.setdefault(each.window_id, {})[each.unit] = each.value
     for window_id, by_unit in limits.items():
         window = policy.by_id.get(window_id)
         if window and by_unit.keys() == window.ceilings.keys():
             values = set(by_unit.values())
             limits[window_id] = values.pop() if len(by_unit) == 1 or values == {None} else by_unit
-    return UserSettings(fields.get("blocked") == "1", limits, moment(min(ends, default=None)))
+    return limits
+
+
+def _in_force(policy: Policy, stored: calls.Settings) -> UserSettings:
+    settings = each_setting(stored)
+    until = min((each.until for each in settings if each.until), default=None)
+    return UserSettings(any(each.value is True for each in settings), limits_of(policy, settings), until)
 
 
 def stored_settings(engine: Engine, subject_key: str) -> Steps[calls.Settings]:

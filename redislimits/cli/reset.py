@@ -1,0 +1,29 @@
+"""`redislimits reset`"""
+
+from redislimits.cli.options import Anonymous, App, Chat, Config, NamedUser, Redis, Scope, Service, Window
+from redislimits.cli.output import Failure
+from redislimits.cli.source import Source
+from redislimits.cli.subject import Subject, options_for
+from redislimits.cli.verdict import confirm
+
+
+def reset(
+    window: Window,
+    user: NamedUser = None,
+    chat: Chat = None,
+    scope: Scope = None,
+    anonymous: Anonymous = False,
+    service: Service = False,
+    config: Config = None,
+    app: App = None,
+    redis: Redis = None,
+) -> None:
+    """Stop counting one window's spend and debt so far."""
+    with Source(config, app, redis).open(needs_server=True) as session:
+        spec = session.policy.window(window)
+        subject = Subject.parse(session.policy, user, anonymous, chat, scope, service)
+        if not subject.is_one_of(spec.scope):
+            kept = "is shared by everyone" if spec.scope == "service" else f"is kept per {spec.scope}"
+            raise Failure(f"window {window!r} {kept}, so its reset takes {options_for(spec.scope)}")
+        session.reset(window, user, chat, subject.scopes)
+        confirm(session, subject, f"Reset {window} for {subject}")
