@@ -1,17 +1,19 @@
-"""OpenTelemetry metrics. A limiter that is not instrumented does none of this work."""
+"""OpenTelemetry metrics and spans. A limiter that is not instrumented does none of this work."""
 
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 
 try:
-    from opentelemetry import metrics
+    from opentelemetry import metrics, trace
 except ImportError as error:
     raise ImportError("redislimits.otel needs the otel extra: install 'redislimits[otel]'") from error
 
-from redislimits import AsyncLimiter, Limiter, LimitExceeded
+from redislimits import AsyncLimiter, LedgerUnavailable, Limiter, LimitExceeded
 from redislimits.ledger.calls import Entry
+from redislimits.ledger.sending import Regroup
 
 __all__ = ["instrument"]
 
@@ -96,13 +98,47 @@ class _Recorder:
         self._duration.record(seconds, {**self._labels, "script": script})
 
 
-def instrument(limiter: Limiter | AsyncLimiter, meter_provider: metrics.MeterProvider | None = None) -> None:
-    """Record this limiter's metrics, by default with the global provider. The last call counts."""
+@contextmanager
+def _span(tracer: trace.Tracer, namespace: str, operation: str) -> Iterator[None]:
+    """It is the current span, so the spans of a traced client of the application's fall under it."""
+    with tracer.start_as_current_span(
+        f"redislimits.{operation}",
+        kind=trace.SpanKind.CLIENT,
+        attributes={
+            "db.system.name": "redis",
+            "db.operation.name": operation,
+            "redislimits.namespace": namespace,
+        },
+        record_exception=False,
+        set_status_on_exception=False,
+    ) as span:
+        try:
+            yield
+        except Regroup:  # no failure: the call is made again, once for each slot
+            raise
+        except Exception as error:
+            kind = LedgerUnavailable if isinstance(error, LedgerUnavailable) else type(error)
+            span.set_attribute("error.type", kind.__name__)
+            span.set_status(trace.StatusCode.ERROR)  # with no message, which may name a user's key
+            raise
+
+
+def instrument(
+    limiter: Limiter | AsyncLimiter,
+    meter_provider: metrics.MeterProvider | None = None,
+    tracer_provider: trace.TracerProvider | None = None,
+) -> None:
+    """Record this limiter's metrics, and a span for each of its calls to the ledger.
+
+    The global providers are used by default. If it is called again, the last call counts.
+    """
     if not isinstance(limiter, Limiter | AsyncLimiter):
         raise TypeError(f"limiter must be a Limiter or an AsyncLimiter, got {type(limiter).__name__}")
     meter, engine = _or_global(meter_provider).get_meter("redislimits"), limiter._engine
     engine.observer = recorder = _Recorder(meter, engine.policy.options.namespace)
     engine.ledger.on_reply = recorder.replied
+    tracer = trace.get_tracer("redislimits", tracer_provider=tracer_provider)
+    engine.ledger.around_call = partial(_span, tracer, engine.policy.options.namespace)
     _providers[limiter] = meter_provider
     meter.create_observable_up_down_counter(
         "redislimits.backlog", [partial(_backlogs, meter_provider)], "{write}", "Writes waiting for Redis"

@@ -1,5 +1,6 @@
-"""Metrics, as the OpenTelemetry SDK exports them."""
+"""Metrics and spans, as the OpenTelemetry SDK exports them."""
 
+import asyncio
 import gc
 import re
 import subprocess
@@ -10,8 +11,11 @@ from pathlib import Path
 import pytest
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from redislimits import LedgerUnavailable, Limiter, LimitExceeded, Total, TurnRules, Usage
+from redislimits import AsyncLimiter, LedgerUnavailable, Limiter, LimitExceeded, Total, TurnRules, Usage
 from redislimits.otel import instrument
 
 MANUAL = Path(__file__).parent.parent / "docs/operations.md"
@@ -144,3 +148,78 @@ def test_the_manuals_example_reports_to_the_global_provider():
         "redislimits.refusals",
         "redislimits.unavailable",
     }
+
+
+class Spans:
+    def __init__(self):
+        self._exporter, self._provider = InMemorySpanExporter(), TracerProvider(shutdown_on_exit=False)
+        self._provider.add_span_processor(SimpleSpanProcessor(self._exporter))
+        self.start = self._provider.get_tracer("application").start_as_current_span
+
+    def watch(self, limiter):
+        instrument(getattr(limiter, "inner", limiter), tracer_provider=self._provider)
+        return limiter
+
+    def under(self, parent):
+        found = self._exporter.get_finished_spans()
+        return [span for span in found if span.parent and span.parent.span_id == parent.context.span_id]
+
+
+@pytest.fixture
+def spans():
+    return Spans()
+
+
+def test_each_ledger_call_has_a_span_under_the_callers(spans, build, server, namespace):
+    limiter = spans.watch(build(server.url, Total(usd=1)))
+    with spans.start("request") as request:
+        with limiter.turn("anna") as turn:
+            turn.record(usd=1)
+            turn.checkpoint()
+        with pytest.raises(LimitExceeded):
+            limiter.begin("anna")
+        limiter.spending("anna")
+        limiter.history("anna")
+    names = [span.name.removeprefix("redislimits.") for span in spans.under(request)]
+    assert names == ["admit", "checkpoint", "settle", "admit", "read", "get_settings", "lrange"]
+    assert all(span.status.is_ok for span in spans.under(request))
+    assert dict(spans.under(request)[0].attributes) == {
+        "db.system.name": "redis",
+        "db.operation.name": "admit",
+        "redislimits.namespace": namespace,
+    }
+
+
+def test_calls_that_share_a_script_keep_their_own_parents(spans, server, namespace):
+    async def request(limiter, user):
+        with spans.start("request") as span:
+            async with limiter.turn(user):
+                return span
+
+    async def main():
+        async with spans.watch(
+            AsyncLimiter(server.url, [Total(usd=1)], namespace=namespace, timeout=20)
+        ) as limiter:
+            return await asyncio.gather(*(request(limiter, user) for user in range(20)))
+
+    for parent in asyncio.run(main()):
+        assert [span.name for span in spans.under(parent)] == ["redislimits.admit", "redislimits.settle"]
+
+
+def test_an_outage_marks_the_span_even_when_the_caller_sees_no_error(spans, build, own_server):
+    limiter = spans.watch(build(own_server.url, Total(usd=1)))
+    turn = limiter.begin("anna")
+    turn.record(usd=1)
+    own_server.stop()
+    with spans.start("request") as request:
+        turn.checkpoint()
+        assert turn.settle() is None
+    failures = [(span.status.is_ok, span.attributes["error.type"]) for span in spans.under(request)]
+    assert failures == [(False, "LedgerUnavailable")] * 2
+
+
+def test_finding_a_cluster_is_no_error(spans, build, cluster):
+    limiter = spans.watch(build(cluster.url, Total(usd=1), Total(usd=9, scope="service")))
+    with spans.start("request") as request:
+        limiter.spending("anna")
+    assert {span.status.is_ok for span in spans.under(request)} == {True}

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -15,6 +15,7 @@ from redislimits.cli.source import Source
 from redislimits.cli.subject import Subject
 from redislimits.errors import RedisLimitsError
 from redislimits.ledger import keys
+from redislimits.ledger.scripts import LIBRARY_PREFIX, library
 
 State = Literal["ok", "warning", "failed"]
 Result = tuple[State, str]
@@ -24,6 +25,9 @@ _COLOURS = {"ok": "green", "warning": "yellow", "failed": "bold red"}
 _NEARLY_FULL = 0.9
 _LONGEST_LAG = 2
 _FENCE = f"min-replicas-to-write 1 and min-replicas-max-lag {_LONGEST_LAG}"
+_MAY_RUN = "#!lua flags=no-writes\nreturn redis.acl_check_cmd(unpack(ARGV)) and 1 or 0"
+_FEED_WRITES = ("XADD $ * field value", "XTRIM $ MINID 0")  # $ stands for the stream
+_FEED_READS = ()
 
 
 @dataclass(frozen=True)
@@ -117,7 +121,58 @@ def _scripting(session: Session, node: str | None) -> Result:
         if isinstance(error, redis.exceptions.NoPermissionError) and re.search(r"\bkeys?\b", str(error)):
             return "warning", f"not checked, since this user may not use namespace {session.namespace}"
         return "failed", f"scripts do not run: {error}"
-    return "ok", "Lua runs"
+    if _has_functions(session, node):
+        return "ok", "Lua runs, as Functions"
+    return "ok", "Lua runs, through the slower EVALSHA: Functions are missing, or need +fcall +function|load"
+
+
+def _refusal(session: Session, node: str | None, *command: object) -> str:
+    try:
+        session.ask(*command, node=node)
+    except redis.ResponseError as error:
+        return str(error).lower()
+    return ""
+
+
+def _has_functions(session: Session, node: str | None) -> bool:
+    """Both commands are incomplete, so that they show how far a limiter would get and change nothing."""
+    refusal = _refusal(session, node, "FCALL", f"{library().name}_read", 1, _key_on(session, node))
+    if "not found" in refusal:
+        return "metadata" in _refusal(session, node, "FUNCTION LOAD", "")
+    return not refusal or "user_function" in refusal
+
+
+def _other_libraries(session: Session, node: str | None) -> Iterator[Result]:
+    """Each release loads its own, and none deletes another's, since its replicas may still be running."""
+    try:
+        listing = session.ask("FUNCTION LIST", "LIBRARYNAME", f"{LIBRARY_PREFIX}*", node=node)
+    except redis.ResponseError:
+        return
+    # The reply's shape depends on the protocol and the client. A function's name goes on after its library's.
+    for name in sorted(set(re.findall(rf"\b{LIBRARY_PREFIX}[0-9a-f]+\b", str(listing))) - {library().name}):
+        yield "warning", f"another release left a library: once none of it runs, FUNCTION DELETE {name}"
+
+
+def _feed(session: Session, node: str | None) -> Result:
+    stream = keys.feed(session.namespace, _key_on(session, node) if session.clustered else None)
+
+    def denied(commands: Sequence[str]) -> str:
+        return " ".join(
+            "+" + command.partition(" $")[0].partition(" GROUP")[0].replace(" ", "|").lower()
+            for command in commands
+            if not session.ask(
+                "EVAL", _MAY_RUN, 1, stream, *command.replace("$", stream, 1).split(), node=node
+            )
+        )
+
+    try:
+        if missing := denied(_FEED_WRITES):
+            return "failed", f"no spend can be booked while the feed is on: the ACL needs {missing}"
+        if missing := denied(_FEED_READS):
+            return "warning", f"this user can write the feed, but needs {missing} to read it"
+    except redis.ResponseError as error:
+        return "warning", f"not checked: {error}"
+    return "ok", "the ACL lets it be written and read"
 
 
 def _examine(session: Session, node: str | None) -> Iterator[Finding]:
@@ -134,6 +189,10 @@ def _examine(session: Session, node: str | None) -> Iterator[Finding]:
         if _can_fail_over(session, info):
             yield Finding(node, "failover", *_failover(session, info))
     yield Finding(node, "scripting", *_scripting(session, node))
+    for result in _other_libraries(session, node):
+        yield Finding(node, "functions", *result)
+    if session.policy.options.feed_for:
+        yield Finding(node, "feed", *_feed(session, node))
 
 
 def examine(session: Session) -> list[Finding]:

@@ -4,7 +4,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Generic
 
 import msgpack
@@ -18,7 +18,7 @@ from redislimits.ledger.invoking import Invocation, Invoker
 from redislimits.ledger.jobs import Job
 from redislimits.ledger.outages import OutageLog
 from redislimits.ledger.sending import Regroup, Rejected, send
-from redislimits.ledger.steps import Call, Steps
+from redislimits.ledger.steps import Call, Steps, T
 from redislimits.ledger.wire import Wire
 
 TRY_LIFE = 30_000  # ms for which Redis accepts one try of a write
@@ -78,13 +78,12 @@ class Ledger:
 
     def run(self, operation: Operation[Request, Reply], job: Job, request: Request) -> Steps[Reply]:
         """Raises `LedgerUnavailable`, `LedgerError`, or `Regroup` for a job whose keys are mixed."""
-        if self.around_call is None:
-            return self._run(Task(operation, job, request))
-        return self._traced(Task(operation, job, request), self.around_call(operation.name))
+        steps = self._run(Task(operation, job, request))
+        return steps if self.around_call is None else self._traced(operation.name, steps)
 
-    def _traced(self, task: Task[Reply], span: AbstractContextManager[None]) -> Steps[Reply]:
-        with span:
-            return (yield from self._run(task))
+    def _traced(self, name: str, steps: Steps[T]) -> Steps[T]:
+        with self.around_call(name) if self.around_call else nullcontext():
+            return (yield from steps)
 
     def _run(self, task: Task[Reply]) -> Steps[Reply]:
         job = task.job
@@ -102,17 +101,31 @@ class Ledger:
 
     def run_all(self, tasks: Sequence[Task[Any]]) -> Steps[None]:
         """Runs any number of tasks in a few round trips. Each ends with its own reply or error."""
-        while tasks:
-            yield from self._try(tasks)
-            tasks = [task for task in tasks if not task.is_done]
-            for task in tasks:
+        try:
+            if tasks:
+                yield from self._traced(tasks[0].operation.name, self._run_all(tasks))
+        except Exception as error:
+            if not any(error is task.error for task in tasks):
+                raise
+
+    def _run_all(self, tasks: Sequence[Task[Any]]) -> Steps[None]:
+        """Raises the first task's error, for the span to show."""
+        left = tasks
+        while left:
+            yield from self._try(left)
+            left = [task for task in left if not task.is_done]
+            for task in left:
                 if task.unswept:
                     yield from self._sweep(task)
+        for task in tasks:
+            if task.error:
+                raise task.error
 
     def command(self, *words: Any, key: str) -> Steps[Any]:
         """A plain read."""
         try:
-            return (yield from send(self.wire, Call(words, key, self.wire.timeout)))
+            steps = send(self.wire, Call(words, key, self.wire.timeout))
+            return (yield from self._traced(words[0].lower(), steps))
         except Rejected as error:
             raise LedgerError(error.reply) if "WRONGTYPE" in error.reply else error from None
 

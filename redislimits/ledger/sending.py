@@ -46,10 +46,11 @@ class Rejected(LedgerUnavailable):
 class _Pending:
     """A call on its way to an outcome."""
 
-    __slots__ = ("asking", "call", "outcome", "redirects", "retries", "sent_on_to")
+    __slots__ = ("asking", "call", "outcome", "redirects", "retries", "sent_on_to", "since")
 
     def __init__(self, call: Call, outcome: Any = None) -> None:
         self.call, self.outcome = call, outcome
+        self.since = monotonic()
         self.retries = self.redirects = 0
         self.sent_on_to: str | None = None  # the node that the last reply named
         self.asking = False  # its slot is on its way to that node
@@ -136,7 +137,7 @@ class _Recovery:
         """Whether to try again. If not, the call gets its last outcome."""
         wire, call, error = self._wire, each.call, _recognised(each.outcome)
         each.sent_on_to, each.asking = None, False
-        if pool_is_full(error):
+        if pool_is_full(error) and not (wire.is_closing and monotonic() > each.since + call.patience):
             self.pause = max(self.pause, _POOL_PAUSE)
         elif isinstance(error, errors.AskError) and each.redirects < _MOST_REDIRECTS:
             if not (wire.url or wire.clustered):

@@ -1,7 +1,7 @@
 """Waiting on asyncio, where the loop may stall and a client may swallow a cancellation."""
 
 import asyncio
-from collections.abc import Awaitable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, Self
 
 from redislimits.ledger.steps import Signal, T
@@ -45,10 +45,10 @@ async def despite_cancellation(work: Awaitable[T], cancelled: list[asyncio.Cance
 class Watchdog:
     """A timeout that counts in ticks, so that a stalled event loop is not taken for a hung server."""
 
-    __slots__ = ("_cancelling", "_left", "_pool", "_task", "_tick", "_timer", "fed")
+    __slots__ = ("_cancelling", "_is_excused", "_left", "_task", "_tick", "_timer", "fed")
 
-    def __init__(self, seconds: float, blocking_pool: Any) -> None:
-        self._pool, self._tick, self._left = blocking_pool, seconds / _TICKS, _TICKS
+    def __init__(self, seconds: float, is_excused: Callable[[], bool] | None) -> None:
+        self._is_excused, self._tick, self._left = is_excused, seconds / _TICKS, _TICKS
         self.fed = False  # set on each sign of life, which starts the time again
 
     @property
@@ -66,7 +66,7 @@ class Watchdog:
     def _count(self) -> None:
         if self.fed:
             self.fed, self._left = False, _TICKS
-        elif self._pool is None or self._pool.can_get_connection():  # or the call may be in its queue
+        elif not (self._is_excused and self._is_excused()):
             self._left -= 1
         if self._left:
             self._timer = self._task.get_loop().call_later(self._tick, self._count)
@@ -84,7 +84,7 @@ class Watchdog:
 
     def count_on(self) -> None:
         """The call has its connection, so a full pool no longer excuses a wait."""
-        self._pool, self.fed = None, True
+        self._is_excused, self.fed = None, True
 
 
 class Errands:

@@ -59,11 +59,12 @@ class Wire:
         self.split_by_slot = self.clustered  # also behind a proxy that shards
         pool = getattr(self.client, "connection_pool", None)
         self.embedded = pool is not None and pool.connection_class.__module__.startswith("fakeredis")
-        self.blocking_pool = pool if isinstance(pool, self.library.BlockingConnectionPool) else None
+        self.blocking_pool: Any = pool if isinstance(pool, self.library.BlockingConnectionPool) else None
         if self.url:
             self.most_calls = self.address.max_connections or MOST_CONNECTIONS
         else:
             self.most_calls = min(getattr(pool, "max_connections", MOST_CONNECTIONS), MOST_CONNECTIONS)
+        self.is_closing = False  # a full pool is then waited for no longer than Redis is
         self.next_look = 0.0  # when the slots may be read again, on the monotonic clock
         self._idle: defaultdict[str, list[Link]] = defaultdict(list)
 

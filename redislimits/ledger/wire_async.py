@@ -1,9 +1,10 @@
 """Carries out steps on asyncio."""
 
 import asyncio
+import contextlib
 import os
 from collections import defaultdict
-from collections.abc import Awaitable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from time import monotonic
 from typing import Any
 
@@ -14,6 +15,7 @@ from redislimits.ledger.attempt import Attempt
 from redislimits.ledger.steps import Call, Pipeline, Step, Steps, T, Wait, afresh_after_fork
 from redislimits.ledger.tasks import Errands, Watchdog, despite_cancellation, wait_for
 from redislimits.ledger.wire import Link, Wire
+from redislimits.ledger.wire_sync import SyncWire
 
 _OLDEST_CLUSTER_CLIENT = (8, 2)  # older ones drop healthy connections, or never recover from an outage
 _HANDSHAKE_TIMEOUTS = 8  # a connection may need this many round trips before its first reply
@@ -37,6 +39,7 @@ class AsyncWire(Wire):
         self._handshake = max(_HANDSHAKE_TIMEOUTS * timeout, _SHORTEST_HANDSHAKE)
         # They hold connections of the application's pool, which must have some left for others.
         self._most_left_running = self.most_calls if self.url else (self.most_calls + 2) // 4
+        self.at_loop_end: list[Callable[[], Awaitable[None]]] = []
         self._pid = os.getpid()
         afresh_after_fork(self)
 
@@ -50,15 +53,37 @@ class AsyncWire(Wire):
         self._permits = asyncio.Semaphore(self.most_calls)
         self._errands = Errands()
 
-    def _join_loop(self) -> None:
-        loop = asyncio.get_running_loop()
-        if loop is not self._loop:  # connections belong to the loop that opened them
-            self.start_afresh()
-            self._loop = loop
+    async def _join_loop(self) -> None:
+        """Connections belong to the loop that opened them."""
+        self.start_afresh()
+        self._loop = asyncio.get_running_loop()
+        self._stay = self._until_the_loop_ends(self._loop)
+        await anext(self._stay)
+
+    async def _until_the_loop_ends(self, loop: asyncio.AbstractEventLoop) -> AsyncIterator[None]:
+        """`asyncio.run` closes async generators after it has ended every task, and has no other hook."""
+        try:
+            yield
+        finally:
+            if loop is self._loop:
+                for last_work in self.at_loop_end:
+                    await last_work()
+                await self.close()
+
+    def run_without_loop(self, steps: Steps[None]) -> None:
+        """For the end of a process, when asyncio can no longer look up a host's name."""
+        if not self.url:  # the application's client went with its loop
+            next(steps, None)
+            return steps.close()
+        blocking = SyncWire(self.url, self.timeout)
+        blocking.slots, blocking.health, blocking.clustered = self.slots, self.health, self.clustered
+        with contextlib.closing(blocking):
+            return blocking.run(steps)
 
     async def run(self, steps: Steps[T], *, shield: bool = False) -> T:
         """With `shield`, a cancellation waits until the steps are done."""
-        self._join_loop()
+        if asyncio.get_running_loop() is not self._loop:
+            await self._join_loop()
         cancelled: list[asyncio.CancelledError] = []
         try:
             step = next(steps)
@@ -118,7 +143,7 @@ class AsyncWire(Wire):
             await asyncio.sleep(0)
         if not attempt.begin():
             return
-        link, watchdog = None, Watchdog(attempt.patience, self.blocking_pool)
+        link, watchdog = None, Watchdog(attempt.patience, self.blocking_pool and self._may_be_queueing)
         try:
             with watchdog:
                 if self.url:
@@ -147,6 +172,9 @@ class AsyncWire(Wire):
                 await link.connection.disconnect(nowait=True)
         if link:
             await self._drop_idle(attempt.node)  # whatever broke this one has probably broken them too
+
+    def _may_be_queueing(self) -> bool:
+        return not self.is_closing and not self.blocking_pool.can_get_connection()
 
     async def _converse(self, attempt: Attempt, link: Link, watchdog: Watchdog, outcomes: list[Any]) -> None:
         connection = link.connection
@@ -245,7 +273,8 @@ class AsyncWire(Wire):
 
     async def close(self) -> None:
         """The application's own client stays open."""
-        self._join_loop()
+        if asyncio.get_running_loop() is not self._loop:
+            return
         await self._errands.close(self.timeout)
         for node in list(self._idle):
             await self._drop_idle(node)

@@ -279,6 +279,9 @@ class AsyncLimiter(BaseLimiter[AsyncTurn]):
         self._runtime.keep_working()
         return await self._wire.run(steps, shield=shield)
 
+    def _last_try(self, steps: Steps[None]) -> None:
+        self._wire.run_without_loop(steps)
+
     def _connect(self, redis: Any, timeout: float) -> AsyncWire:
         self._wire, self._callbacks = AsyncWire(redis, timeout), TaskCallbacks()
         self._workers: list[TaskWorker] = []

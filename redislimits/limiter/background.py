@@ -10,6 +10,7 @@ from typing import ClassVar, Protocol
 from redislimits.ledger.steps import Signal, Steps, Wait, afresh_after_fork
 from redislimits.ledger.wire_async import AsyncWire
 from redislimits.ledger.wire_sync import SyncWire
+from redislimits.limiter import exits
 
 log = logging.getLogger("redislimits")
 
@@ -41,9 +42,11 @@ class Worker:
     def wake(self, now: bool = False) -> None:
         """Make sure that the job is being done. With `now`, also end a pause."""
         with self._lock:
-            if self._shift is None or not self._is_working():
-                self._start(shift := object())
-                self._shift = shift
+            shift = object() if self._shift is None or not self._is_working() else None
+            self._shift = shift or self._shift
+        if shift:  # outside the lock: under gevent, starting a thread lets other greenlets run
+            exits.hook_into_workers()
+            self._start(shift)
         if now:
             self._alarm.set()
 
@@ -85,8 +88,14 @@ class ThreadWorker(Worker):
         thread = threading.Thread(
             target=self._wire.run, args=[self._work(shift)], name=self._name, daemon=True
         )
-        thread.start()
-        self._thread = thread
+        try:
+            thread.start()
+            self._thread = thread
+        except RuntimeError as error:  # too many threads, or the process is exiting
+            self._shift = None
+            log.warning(
+                "%s could not start, and will be tried again with the next call: %s", self._name, error
+            )
 
     def stop(self) -> None:
         self.dismiss()
@@ -99,6 +108,7 @@ class TaskWorker(Worker):
         super().__init__(job, name)
         self._wire = wire
         self._task: asyncio.Task[None] | None = None
+        wire.at_loop_end.append(self._hand_over)
 
     def _is_working(self) -> bool:
         task = self._task
@@ -112,13 +122,14 @@ class TaskWorker(Worker):
         )
 
     async def _run(self, shift: object) -> None:
-        try:
-            await self._wire.run(self._work(shift))
-        except asyncio.CancelledError:
-            if self._job.needs_last_round and self._shift is shift and self._job.has_work:
-                with contextlib.suppress(Exception):
-                    await self._wire.run(self._job.round())
-            raise
+        await self._wire.run(self._work(shift))
+
+    async def _hand_over(self) -> None:
+        """The event loop is ending. What is still undone waits for the next one."""
+        await self.stop()
+        if self._job.needs_last_round and self._job.has_work:
+            with contextlib.suppress(Exception):
+                await self._wire.run(self._job.round())
 
     async def stop(self) -> None:
         self.dismiss()

@@ -179,8 +179,12 @@ class BaseLimiter(Generic[TurnType]):
     def _worker(self, job: Job, name: str) -> Worker:
         raise NotImplementedError
 
-    def _last_try(self) -> None:
-        """Flush at exit, where that is possible."""
+    def _at_exit(self) -> None:
+        if self._runtime.backlog.has_work or self._runtime.renewer.has_work:
+            self._last_try(self._runtime.wind_up("the process ended before it could be booked"))
+
+    def _last_try(self, steps: Steps[None]) -> None:
+        raise NotImplementedError
 
     def _announce(self, event: ThresholdEvent) -> None:
         if callback := self._engine.policy.options.on_threshold:

@@ -296,6 +296,6 @@ class Limiter(BaseLimiter[Turn]):
         self._workers.append(ThreadWorker(self._wire, job, name))
         return self._workers[-1]
 
-    def _last_try(self) -> None:
-        with contextlib.suppress(RuntimeError):  # some Pythons start no thread at exit
-            self.flush()
+    def _last_try(self, steps: Steps[None]) -> None:
+        self._wire.run(steps)
+        self._callbacks.finish()

@@ -1,15 +1,17 @@
 """Calls `on_threshold` in the background, so that no turn waits for it."""
 
 import asyncio
+import contextlib
 import inspect
 import logging
 import threading
+from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from typing import Any
 
-from redislimits.ledger.steps import afresh_after_fork
+from redislimits.ledger.steps import Signal, afresh_after_fork
+from redislimits.ledger.threads import wait_for
 from redislimits.limiter.thresholds import ThresholdEvent
 
 log = logging.getLogger("redislimits")
@@ -19,23 +21,43 @@ Callback = Callable[[ThresholdEvent], Any]
 _in_callback = ContextVar("redislimits_callback", default=False)
 
 
+def _is_exiting() -> bool:
+    """Nobody would wait for a thread that started now."""
+    return not threading.main_thread().is_alive()
+
+
 class ThreadCallbacks:
     def __init__(self) -> None:
         afresh_after_fork(self)
 
     def start_afresh(self) -> None:
         self._lock = threading.Lock()
-        self._pool: ThreadPoolExecutor | None = None
+        self._due: deque[tuple[Callback, ThresholdEvent]] = deque()
+        self._all_told: Signal | None = None  # while a thread is at work
 
     def announce(self, callback: Callback, event: ThresholdEvent) -> None:
         with self._lock:
-            self._pool = self._pool or ThreadPoolExecutor(1, "redislimits-thresholds")
-            try:
-                self._pool.submit(self._tell, callback, event)
+            self._due.append((callback, event))
+            if self._all_told:
                 return
-            except RuntimeError:  # the process is exiting
-                pass
-        self._tell(callback, event)
+            all_told = self._all_told = Signal()
+        # Outside the lock: under gevent, starting a thread lets other greenlets run.
+        if not _is_exiting():
+            with contextlib.suppress(RuntimeError):
+                name = "redislimits-thresholds"
+                threading.Thread(target=self._tell_all, args=[all_told], name=name, daemon=False).start()
+                return
+        self._tell_all(all_told)
+
+    def _tell_all(self, all_told: Signal) -> None:
+        while True:
+            with self._lock:
+                if not self._due:
+                    self._all_told = None
+                    break
+                callback, event = self._due.popleft()
+            self._tell(callback, event)
+        all_told.set()
 
     def _tell(self, callback: Callback, event: ThresholdEvent) -> None:
         token = _in_callback.set(True)
@@ -43,16 +65,15 @@ class ThreadCallbacks:
             if inspect.iscoroutine(result := callback(event)):
                 result.close()
                 raise TypeError("on_threshold is a coroutine function, which only AsyncLimiter can await")
-        except Exception:
+        except BaseException:  # the events behind it must still be told
             log.exception("on_threshold failed for %r", event)
         finally:
             _in_callback.reset(token)
 
     def finish(self) -> None:
-        if not _in_callback.get():  # a callback may be what is closing
-            pool, self._pool = self._pool, None
-            if pool:
-                pool.shutdown()
+        all_told = self._all_told
+        if all_told and not _in_callback.get():  # a callback may be what is closing
+            wait_for(all_told)
 
 
 class TaskCallbacks:
@@ -60,16 +81,21 @@ class TaskCallbacks:
         self._tasks: set[asyncio.Task[None]] = set()
 
     def announce(self, callback: Callback, event: ThresholdEvent) -> None:
-        task = asyncio.create_task(self._tell(callback, event))
+        try:
+            loop = asyncio.get_running_loop()
+        except RuntimeError:  # the last writes are booked as the process ends
+            asyncio.run(self._tell(callback, event, may_block=True))
+            return
+        task = loop.create_task(self._tell(callback, event))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    async def _tell(self, callback: Callback, event: ThresholdEvent) -> None:
+    async def _tell(self, callback: Callback, event: ThresholdEvent, may_block: bool = False) -> None:
         _in_callback.set(True)
         try:
             # A plain function may block, so it gets a thread.
-            is_plain = not inspect.iscoroutinefunction(callback)
-            result = await asyncio.to_thread(callback, event) if is_plain else callback(event)
+            is_inline = may_block or inspect.iscoroutinefunction(callback)
+            result = callback(event) if is_inline else await asyncio.to_thread(callback, event)
             if inspect.isawaitable(result):
                 await result
         except Exception:

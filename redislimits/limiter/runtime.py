@@ -27,10 +27,13 @@ class Runtime:
             if job.has_work:
                 job.worker.wake()
 
-    def wind_up(self) -> Steps[None]:
+    def wind_up(self, why: str = "the limiter closed while Redis was unavailable") -> Steps[None]:
         """Saves what open turns have spent, books what waits, and logs what cannot be booked."""
+        wire = self.engine.ledger.wire
+        wire.is_closing = True
         try:
             yield from self.renewer.save()
             yield from self.backlog.drain()
         finally:
-            self.backlog.abandon("the limiter closed while Redis was unavailable")
+            wire.is_closing = False
+            self.backlog.abandon(why)

@@ -6,6 +6,7 @@ import time
 import pytest
 
 from redislimits import Limiter, Total
+from redislimits.ledger.scripts import library
 from tests.servers import Sentinel, wait_until
 
 FENCE = {"min-replicas-to-write": 1, "min-replicas-max-lag": 2}
@@ -62,3 +63,57 @@ def test_with_those_settings_a_primary_that_wakes_after_a_failover_takes_no_writ
         wait_until(lambda: not old.client.info("replication")["min_slaves_good_slaves"])
         assert limiter.charge(usd=2, user="anna") is None
         assert not limiter.flush()
+
+
+@pytest.mark.parametrize(
+    ("rule", "is_loaded", "way"),
+    [
+        ("+@all", False, "as Functions"),
+        ("-function", False, "EVALSHA"),
+        ("-function", True, "as Functions"),
+        ("-fcall", True, "EVALSHA"),
+    ],
+)
+def test_it_says_how_a_limiter_will_run_its_scripts(cli, own_server, rule, is_loaded, way):
+    if is_loaded:
+        own_server.client.function_load(library().source)
+    own_server.client.execute_command("ACL SETUSER default", rule)
+    ((state, detail),) = found(cli, "scripting", "--redis", own_server.url)
+    assert state == "ok" and way in detail
+    with Limiter(own_server.url, [Total(usd=1)], timeout=10) as limiter:
+        limiter.spending("anna")
+        assert limiter._engine.ledger.invoker.uses_functions is (way == "as Functions")
+
+
+@pytest.mark.parametrize("client", ["{url!r}", "redis.Redis.from_url({url!r}, protocol=3)"])
+def test_it_lists_the_libraries_of_other_releases_and_of_nobody_else(cli, own_server, module, client):
+    for name in "redislimits_0123456789ab", "shop":
+        own_server.client.function_load(
+            f"#!lua name={name}\nredis.register_function('{name}_f', function() end)"
+        )
+    own_server.client.function_load(library().source)
+    app = module(f"limiter = Limiter({client.format(url=own_server.url)}, [Total(usd=1)])")
+    ((state, detail),) = found(cli, "functions", "--app", app)
+    assert state == "warning" and detail.endswith("FUNCTION DELETE redislimits_0123456789ab")
+
+
+@pytest.mark.parametrize(
+    ("rule", "state", "said"),
+    [
+        ("+@all", "ok", "written and read"),
+        ("-xadd", "failed", "needs +xadd"),
+        ("-xtrim", "failed", "needs +xtrim"),
+    ],
+)
+def test_it_checks_the_acl_of_a_feed(cli, own_server, module, rule, state, said):
+    own_server.client.execute_command("ACL SETUSER default", rule)
+    app = module(f"limiter = Limiter({own_server.url!r}, [Total(usd=1)], feed_for='1d')")
+    (finding,) = found(cli, "feed", "--app", app)
+    assert finding[0] == state and said in finding[1]
+    assert not found(cli, "feed", "--redis", own_server.url)
+
+
+def test_it_checks_functions_and_the_feed_on_each_node(cli, cluster, module):
+    app = module(f"limiter = Limiter({cluster.url!r}, [Total(usd=1)], feed_for='1d')")
+    assert found(cli, "scripting", "--app", app) == [("ok", "Lua runs, as Functions")] * 3
+    assert [state for state, _ in found(cli, "feed", "--app", app)] == ["ok"] * 3

@@ -56,3 +56,23 @@ def test_a_user_with_that_acl_can_do_everything(request, deployment, build, name
 
     with pytest.raises(LedgerUnavailable, match=r"(?i)permission"):
         build(url, *WINDOWS, namespace="another").begin("anna")
+
+
+ACL_OF_1_0 = """on >PASSWORD -@all +eval +evalsha +exists +lrange
+  +del +hdel +hget +hgetall +hlen +hmget +hset +lindex +lpush +ltrim +persist +pexpire +pttl +rpop +time
+  +zadd +zcard +zcount +zrange +zrangebyscore +zrem +zremrangebyrank +zremrangebyscore +zrevrangebyscore
+  +unlink +zscore +asking +cluster|slots +command +ping"""
+
+
+@pytest.mark.parametrize("deployment", ["server", "cluster"])
+def test_the_acl_that_1_0_documented_still_works(request, deployment, build, namespace, clock, caplog):
+    real = request.getfixturevalue(deployment)
+    for node in getattr(real, "nodes", [real]):
+        node.client.execute_command("ACL", "SETUSER", namespace, f"~{namespace}:*", *ACL_OF_1_0.split())
+    limiter = build(real.url.replace("//", f"//{namespace}:PASSWORD@"), *WINDOWS, journal_max=5)
+    use_everything(limiter)
+    for _ in range(7):
+        limiter.begin("bob", model="m", prompt="hello", reserve_usd=1)
+        clock.advance("4d")
+        assert limiter.charge(usd=1, user="bob") is not None
+    assert "unavailable" not in caplog.text

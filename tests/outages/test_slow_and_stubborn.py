@@ -117,3 +117,23 @@ def test_close_ends_at_any_moment_with_a_client_that_cannot_authenticate(guarded
     for turns in range(12):
         asyncio.run(main(turns))
     assert caplog.text.count("by hand") == 12
+
+
+@pytest.mark.parametrize("kind", ["ConnectionPool", "BlockingConnectionPool"])
+def test_close_ends_though_a_hung_server_has_filled_the_applications_pool(proxy, caplog, kind):
+    async def main():
+        patience = {} if kind == "ConnectionPool" else {"timeout": None}
+        pool = getattr(redis.asyncio, kind).from_url(proxy.url, max_connections=1, **patience)
+        limiter = AsyncLimiter(redis.asyncio.Redis.from_pool(pool), WINDOWS, timeout=BRIEF)
+        proxy.mode = "refuse"
+        assert await limiter.charge(usd=1, user="anna") is None
+        await limiter._runtime.backlog.worker.stop()
+        proxy.mode = "pass"
+        await pool.disconnect()
+        taken = await pool.get_connection()  # as by a call that never gets its answer
+        await limiter.close()
+        await pool.release(taken)
+        await pool.aclose()
+
+    asyncio.run(main())
+    assert "by hand" in caplog.text
