@@ -9,7 +9,8 @@ test: .venv/installed
 	.venv/bin/pytest -n 2 --dist worksteal
 
 test-oldest: .venv-oldest/installed
-	.venv-oldest/bin/pytest -n 2 --dist worksteal tests/outages tests/cli/test_doctor.py tests/cli/test_status.py
+	.venv-oldest/bin/pytest -n 2 --dist worksteal tests/outages tests/cli/test_doctor.py \
+		--ignore tests/outages/test_exits.py
 
 lint: .venv/installed
 	.venv/bin/ruff check .

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -26,8 +26,17 @@ _NEARLY_FULL = 0.9
 _LONGEST_LAG = 2
 _FENCE = f"min-replicas-to-write 1 and min-replicas-max-lag {_LONGEST_LAG}"
 _MAY_RUN = "#!lua flags=no-writes\nreturn redis.acl_check_cmd(unpack(ARGV)) and 1 or 0"
-_FEED_WRITES = ("XADD $ * field value", "XTRIM $ MINID 0")  # $ stands for the stream
-_FEED_READS = ()
+# ACL rules, each with words that its command would accept. $ stands for the stream.
+_FEED_WRITES = {"+xadd": "XADD $ * field value", "+xtrim": "XTRIM $ MINID 0"}
+_FEED_READS = {
+    "+xack": "XACK $ group 0",
+    "+xclaim": "XCLAIM $ group consumer 0 0",
+    "+xgroup": "XGROUP CREATE $ group 0",
+    "+xinfo": "XINFO STREAM $",
+    "+xpending": "XPENDING $ group",
+    "+xrange": "XRANGE $ - +",
+    "+xreadgroup": "XREADGROUP GROUP group consumer STREAMS $ >",
+}
 
 
 @dataclass(frozen=True)
@@ -156,14 +165,12 @@ def _other_libraries(session: Session, node: str | None) -> Iterator[Result]:
 def _feed(session: Session, node: str | None) -> Result:
     stream = keys.feed(session.namespace, _key_on(session, node) if session.clustered else None)
 
-    def denied(commands: Sequence[str]) -> str:
-        return " ".join(
-            "+" + command.partition(" $")[0].partition(" GROUP")[0].replace(" ", "|").lower()
-            for command in commands
-            if not session.ask(
-                "EVAL", _MAY_RUN, 1, stream, *command.replace("$", stream, 1).split(), node=node
-            )
-        )
+    def may_run(command: str) -> bool:
+        words = [stream if word == "$" else word for word in command.split()]
+        return bool(session.ask("EVAL", _MAY_RUN, 1, stream, *words, node=node))
+
+    def denied(rules: dict[str, str]) -> str:
+        return " ".join(rule for rule, command in rules.items() if not may_run(command))
 
     try:
         if missing := denied(_FEED_WRITES):

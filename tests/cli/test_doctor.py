@@ -102,11 +102,12 @@ def test_it_lists_the_libraries_of_other_releases_and_of_nobody_else(cli, own_se
     [
         ("+@all", "ok", "written and read"),
         ("-xadd", "failed", "needs +xadd"),
-        ("-xtrim", "failed", "needs +xtrim"),
+        ("-@stream", "failed", "needs +xadd +xtrim"),
+        ("-xreadgroup -xack", "warning", "needs +xack +xreadgroup to read"),
     ],
 )
 def test_it_checks_the_acl_of_a_feed(cli, own_server, module, rule, state, said):
-    own_server.client.execute_command("ACL SETUSER default", rule)
+    own_server.client.execute_command("ACL SETUSER default", *rule.split())
     app = module(f"limiter = Limiter({own_server.url!r}, [Total(usd=1)], feed_for='1d')")
     (finding,) = found(cli, "feed", "--app", app)
     assert finding[0] == state and said in finding[1]

@@ -13,6 +13,7 @@ import sys
 import redis.asyncio
 
 from redislimits import AsyncLimiter, Limiter, Total
+from tests.outages.common import documented
 
 URL, FACE = os.environ["LEDGER_URL"], os.environ["LEDGER_FACE"]
 ALERTS = {"thresholds": [0.01], "on_threshold": lambda event: print("alerted", file=sys.stderr)}
@@ -37,6 +38,13 @@ def job():
 
 def plain():
     job()
+
+
+def terminated():
+    exec(documented("import signal"), {})
+    job()
+    os.kill(os.getpid(), signal.SIGTERM)
+    signal.pause()
 
 
 def with_its_own_client():
@@ -68,7 +76,7 @@ def pool():
 def celery():
     import celery.signals
 
-    app = celery.Celery(broker="memory://", broker_transport_options={"polling_interval": 0.01})
+    app = celery.Celery(broker="memory://localhost", broker_transport_options={"polling_interval": 0.01})
 
     @app.task(name="work")
     def work():

@@ -8,8 +8,10 @@ import sys
 import time
 
 import pytest
+from fastapi.testclient import TestClient
 
 from redislimits import AsyncLimiter, Limiter, Total
+from tests.docs.pages import run_python
 from tests.outages.common import ROOT, dropped
 from tests.servers import wait_until
 
@@ -36,6 +38,7 @@ def spent(server, **options):
     ("program", "face", "redis"),
     [
         ("plain", "async", "returns"),
+        ("terminated", "sync", "stays away"),
         ("with_its_own_client", "async", "stays away"),
         ("child fork", "sync", "stays away"),
         ("child fork", "async", "returns"),
@@ -121,3 +124,12 @@ def test_a_threshold_callback_may_close_its_limiter(server, build, face, caplog)
     wait_until(lambda: len(closed) == 2)
     assert limiter.spending("anna")["total"].spent_usd == 9
     assert not caplog.records
+
+
+def test_the_documented_lifespan_closes_the_limiter(proxy, caplog):
+    names = run_python("docs/processes.md", proxy.url)
+    proxy.mode = "refuse"
+    with TestClient(names["app"]) as client:
+        client.portal.call(lambda: names["limiter"].charge(usd=2, user="anna"))
+        assert not dropped(caplog)
+    assert [write["user"] for write in dropped(caplog)] == ["anna"]
