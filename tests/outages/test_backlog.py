@@ -154,5 +154,4 @@ def test_a_process_that_exits_books_or_logs_its_backlog(server, proxy, namespace
         proxy.mode = "pass" if back else "refuse"
         _, log = process.communicate("\n")
     spent = build(server.url, Total(usd=5), clock=None).spending("anna")["total"].spent_usd
-    booked = back and face == "sync"  # no event loop is left to book it on
-    assert (spent, log.count("Book it by hand")) == ((1, 0) if booked else (0, 1))
+    assert (spent, log.count("Book it by hand")) == ((1, 0) if back else (0, 1))
