@@ -18,7 +18,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from redislimits import AsyncLimiter, LedgerUnavailable, Limiter, LimitExceeded, Total, TurnRules, Usage
 from redislimits.otel import instrument
 
-MANUAL = Path(__file__).parent.parent / "docs/operations.md"
+MANUAL = Path(__file__).parent.parent / "docs/metrics.md"
 
 
 class Metrics:
