@@ -13,6 +13,7 @@ from redislimits.cli.block import block, unblock
 from redislimits.cli.check import check
 from redislimits.cli.demo import demo
 from redislimits.cli.doctor import doctor
+from redislimits.cli.erase import erase
 from redislimits.cli.grant import grant, revoke
 from redislimits.cli.history import history
 from redislimits.cli.key_list import list_keys
@@ -33,6 +34,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "reset": reset,
     "grant": grant,
     "revoke": revoke,
+    "erase": erase,
     "keys": list_keys,
     "check": check,
     "doctor": doctor,

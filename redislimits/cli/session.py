@@ -25,6 +25,7 @@ from redislimits import (
 )
 from redislimits.cli.output import Failure
 from redislimits.cli.subject import Subject
+from redislimits.errors import quoted
 from redislimits.ledger import keys
 from redislimits.ledger.steps import Steps, T
 from redislimits.limiter import reading
@@ -56,7 +57,7 @@ def _caller(engine: Engine, subject: Subject, scopes: Collection[str]) -> Steps[
     except RedisLimitsError:
         raise
     except Exception as error:
-        raise Failure(f"a ceiling or anchor function, budget or exempt raised {error!r}") from error
+        raise Failure(f"a ceiling or anchor function, budget or exempt raised {quoted(error)}") from error
     return caller
 
 
@@ -182,6 +183,9 @@ class Session:
 
     def revoke(self, owner: Subject, grant_id: str) -> None:
         self._wait(self._limiter().revoke(grant_id, user=owner.user, scopes=owner.scopes))
+
+    def erase(self, user: str | None) -> None:
+        self._wait(self._limiter().erase_user(user))
 
     def history(self, user: str | None, chat: str | None, limit: int | None) -> list[JournalEntry]:
         return list(self._wait(self._limiter().history(user, chat=chat, limit=limit)))
