@@ -11,6 +11,9 @@ Unit = Literal["usd", "tokens", "messages"]
 # Provider SDKs sleep for whatever Retry-After says, unless told not to retry.
 _LONGEST_AUTOMATIC_RETRY = 60
 
+_LONGEST_QUOTE = 200
+_KEPT = 40  # at each end of a longer one
+
 _MESSAGES: dict[Reason, str] = {
     "blocked": "Replies are paused for this account.",
     "exhausted": "The spending limit has been reached.",
@@ -18,6 +21,17 @@ _MESSAGES: dict[Reason, str] = {
     "concurrency": "Too many replies are running at once.",
     "turn": "This reply has reached its own limit.",
 }
+
+
+def shortened(text: str) -> str:
+    """Text for a message. Input can be of any size, and a message ends up in logs and responses."""
+    if len(text) <= _LONGEST_QUOTE:
+        return text
+    return f"{text[:_KEPT]}[... {len(text) - 2 * _KEPT:,} more characters ...]{text[-_KEPT:]}"
+
+
+def quoted(value: object) -> str:
+    return shortened(repr(value))
 
 
 def iso(moment: datetime | None) -> str | None:

@@ -2,6 +2,7 @@
 
 from datetime import datetime
 
+from redislimits.errors import shortened
 from redislimits.policy.durations import Duration, duration
 
 __all__ = ["ManualClock"]
@@ -19,7 +20,7 @@ class ManualClock:
     def set(self, instant: float | datetime | str) -> None:
         """Go to epoch seconds, an aware datetime, or ISO 8601 text with an offset."""
         if isinstance(instant, str):
-            instant = datetime.fromisoformat(instant)
+            instant = datetime.fromisoformat(shortened(instant))  # its error repeats the text
         if isinstance(instant, datetime):
             if instant.tzinfo is None:
                 raise ValueError(f"{instant} has no time zone: add one, such as 'Z' or tzinfo=UTC")

@@ -2,7 +2,7 @@
 
 import re
 import tomllib
-from datetime import timedelta
+from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from pathlib import Path
 
@@ -25,6 +25,7 @@ from redislimits import (
 ROOT = Path(__file__).parent.parent
 SAMPLE = (ROOT / "examples/limits.toml").read_text()
 REDIS = 'redis = "memory://"\n'
+MONTH = '[[windows]]\nkind = "calendar"\nunit = "month"\nusd = 20\n'
 WINDOW = '[[windows]]\nkind = "rolling"\nduration = "5h"\n'
 
 
@@ -107,6 +108,52 @@ def test_none_lifts_the_journals_bounds(load):
     assert (read.journal_for, read.journal_max) == (timedelta(days=1), 5)
 
 
+@pytest.mark.parametrize(
+    ("typed", "anchor"),
+    [
+        ("2026-01-31", date(2026, 1, 31)),
+        ('" 2026-01-31 "', date(2026, 1, 31)),
+        ("2026-01-31T09:00:00Z", datetime(2026, 1, 31, 9, tzinfo=UTC)),
+        ("2026-01-31 10:00:00+01:00", datetime(2026, 1, 31, 9, tzinfo=UTC)),
+        ('"2026-01-31 10:00+01:00"', datetime(2026, 1, 31, 9, tzinfo=UTC)),
+    ],
+)
+def test_an_anchor_is_a_date_a_time_or_text(load, clock, typed, anchor):
+    limiter = load(f"{REDIS}{MONTH}anchor = {typed}", clock=clock)
+    assert options(limiter).windows == (Calendar("month", usd=20, anchor=anchor),)
+    clock.set("2026-03-01T00:00:00Z")
+    assert limiter.spending("anna")["month"].start.date() == date(2026, 2, 28)
+
+
+def test_plans_sizing_and_the_feed(load):
+    text = 'feed_for = "3 days"\n[turn]\nmin_output_tokens = "100"\nmax_duration = "none"\n'
+    text += f'{MONTH}credits = true\n{WINDOW}usd = 1\nid = "big"\nmodels = ["gpt-5*", "!gpt-5-nano"]'
+    limiter = load(REDIS + text)
+    assert options(limiter).feed_for == timedelta(days=3)
+    assert options(limiter).turn == TurnRules(min_output_tokens=100, max_duration=None)
+    assert options(limiter).windows == (
+        Calendar("month", usd=20, credits=True),
+        Rolling("5h", usd=1, id="big", models=["gpt-5*", "!gpt-5-nano"]),
+    )
+    limiter.grant(5, id="pi", user="anna")
+    assert limiter.charge(usd=21, user="anna").credit_usd == 4
+
+
+@pytest.mark.parametrize(
+    ("text", "overrides", "warns"),
+    [
+        ("", {}, True),
+        ("# nothing yet\n[turn]\nmax_concurrent = 1", {}, True),
+        ("windows = []", {}, False),
+        ("budget = {user = 1}", {}, False),
+        ("", {"windows": [Total(usd=1)]}, False),
+    ],
+)
+def test_a_file_that_limits_nothing_says_so(load, caplog, text, overrides, warns):
+    load(text, redis="memory://", **overrides)
+    assert ("limits.toml has no [[windows]] and no budget" in caplog.text) == warns
+
+
 def test_the_budget_shorthand(load):
     limiter = load(REDIS + 'period = "week"\nbudget = {user = 10.5, chat = "$2"}')
     readings = limiter.spending("anna", "c1")
@@ -164,6 +211,16 @@ def test_overrides_outrank_the_file(load):
         ("[prices]\ninput = 1", ["[prices.my-model]"]),
         ("journal_max = 0", ["journal_max", 'write "none"']),
         ("journal_for = false", ["journal_for", 'write "none"']),
+        ("[turn]\nmax_duration = 0", ["[turn]: max_duration", 'write "none"']),
+        ("feed_for = true", ["feed_for", "such as '5h'"]),
+        (MONTH + "anchor = 2026-01-31T09:00:00", ["no time zone", "such as Z or +01:00"]),
+        (MONTH + "anchor = 31/01/2026", ["line 6", "anchor = 2026-01-31"]),
+        (MONTH + 'anchor = "01/02/2026"', ["such as 2026-01-31"]),
+        (MONTH + "anchor = 15", ["anchor must be a date"]),
+        (WINDOW + "usd = 1\nanchor = 2026-01-31", ["belongs to a calendar window"]),
+        (MONTH + "credits = 10", ["number 1", "credits", "boolean"]),
+        (MONTH + 'models = "gpt-5*"', ["list of patterns"]),
+        ("credits = true", ["belongs under [[windows]]"]),
         ('exempt = "admin"', ["in code"]),
         ("```toml", ["Markdown fence"]),
         pytest.param("a = " + "[" * 5000, ["nested too deeply"], id="deep"),

@@ -11,6 +11,7 @@ from redislimits.cli.output import Failure, amount, local
 from redislimits.cli.source import Source
 from redislimits.cli.subject import Subject, options_for
 from redislimits.cli.verdict import confirm
+from redislimits.errors import quoted
 from redislimits.policy.policy import Policy
 
 Usd = Annotated[str, typer.Argument(metavar="USD", help="The dollars to add.")]
@@ -42,7 +43,7 @@ def _time(text: str, time_zone: str) -> datetime:
         moment = datetime.fromisoformat(text.strip())
     except ValueError:
         fix = "a date such as 2027-01-31, with a time if you like; for a duration, use --for"
-        raise Failure(f"--expires-at {text!r} is not {fix}") from None
+        raise Failure(f"--expires-at {quoted(text)} is not {fix}") from None
     return moment if moment.tzinfo else moment.replace(tzinfo=ZoneInfo(time_zone))
 
 

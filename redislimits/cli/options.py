@@ -7,7 +7,7 @@ import typer
 
 from redislimits.cli.output import Failure
 from redislimits.cli.source import DEFAULT_FILE
-from redislimits.errors import Unit
+from redislimits.errors import Unit, quoted
 from redislimits.policy.durations import duration, short_form
 from redislimits.policy.validation import suggestion
 from redislimits.policy.windows import UNITS, lowered
@@ -43,7 +43,7 @@ def unit_named(name: str) -> Unit:
     for unit in UNITS:
         if unit == lowered(name):
             return unit
-    raise Failure(f"--unit {name!r} is unknown, {suggestion(name, UNITS)}")
+    raise Failure(f"--unit {quoted(name)} is unknown, {suggestion(name, UNITS)}")
 
 
 def length(lasts: str | None) -> timedelta | None:

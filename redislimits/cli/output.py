@@ -12,7 +12,7 @@ import redis
 from rich.console import Console
 from rich.text import Text
 
-from redislimits.errors import RedisLimitsError, iso
+from redislimits.errors import RedisLimitsError, iso, shortened
 from redislimits.policy.amounts import from_micro, to_micro
 from redislimits.policy.config_file import without_passwords
 
@@ -56,14 +56,14 @@ def warn(message: str, label: str = "note") -> None:
 def explain(error: Exception) -> str:
     """Any failure, as one line."""
     if hasattr(error, "format_message"):  # typer's own classes differ between its releases
-        return f"{error.format_message()} (see --help)"
+        return f"{shortened(error.format_message())} (see --help)"
     if isinstance(error, redis.ResponseError):
         return f"Redis refused a command: {error}"
     if isinstance(error, redis.RedisError | redis.exceptions.RedisClusterException):
         return f"Redis is unavailable ({type(error).__name__}: {error})"
     if isinstance(error, RedisLimitsError | ValueError):
         return str(error)
-    return f"{type(error).__name__}: {error}"
+    return f"{type(error).__name__}: {shortened(str(error))}"
 
 
 def columns(header: Sequence[str], rows: Iterable[Sequence[Line]]) -> list[Text]:

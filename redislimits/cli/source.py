@@ -11,6 +11,7 @@ from functools import reduce
 from redislimits import AsyncLimiter, ConfigError, Limiter
 from redislimits.cli.output import Failure, warn
 from redislimits.cli.session import AnyLimiter, Session
+from redislimits.errors import quoted, shortened
 from redislimits.policy.config_file import read_toml, without_passwords
 
 DEFAULT_FILE = "limits.toml"
@@ -18,14 +19,16 @@ DEFAULT_FILE = "limits.toml"
 
 def _import(app: str) -> AnyLimiter:
     if not re.fullmatch(r"\w[\w.]*(?<!\.py):[\w.]+", app):
-        raise Failure(f"--app takes module:name, such as myapp.limits:limiter, got {app!r}")
+        raise Failure(f"--app takes module:name, such as myapp.limits:limiter, got {quoted(app)}")
     module, name = app.split(":")
     sys.path.insert(0, os.getcwd())
     try:
         with redirect_stdout(sys.stderr):  # what it prints is not part of a report
             found: object = reduce(getattr, name.split("."), importlib.import_module(module))
     except (Exception, SystemExit) as error:
-        raise Failure(f"cannot load {app}: {type(error).__name__}: {error}") from None
+        raise Failure(
+            f"cannot load {shortened(app)}: {type(error).__name__}: {shortened(str(error))}"
+        ) from None
     if not isinstance(found, Limiter | AsyncLimiter):
         raise Failure(f"{app} is a {type(found).__name__}, not a Limiter or an AsyncLimiter")
     return found

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from redislimits.cli.output import Failure
+from redislimits.errors import quoted
 from redislimits.policy.policy import Policy
 from redislimits.policy.validation import suggestion
 from redislimits.policy.who import identifier
@@ -45,11 +46,10 @@ class Subject:
         for pair in pairs or ():
             scope, equals, scope_id = pair.partition("=")
             if not equals:
-                raise Failure(f"--scope takes NAME=ID, such as org=acme, got {pair!r}")
+                raise Failure(f"--scope takes NAME=ID, such as org=acme, got {quoted(pair)}")
             if scope not in policy.custom_scopes:
-                raise Failure(
-                    f"no window has the custom scope {scope!r}, {suggestion(scope, policy.custom_scopes)}"
-                )
+                fix = suggestion(scope, policy.custom_scopes)
+                raise Failure(f"no window has the custom scope {quoted(scope)}, {fix}")
             if scopes.setdefault(scope, identifier(scope_id, scope)) != scope_id:
                 raise Failure(f"--scope gives {scope} two ids: run the command once for each")
         return cls(user, anonymous, chat, scopes)

@@ -6,7 +6,7 @@ from typing import Any
 
 import redis
 
-from redislimits.errors import ConfigError
+from redislimits.errors import ConfigError, quoted
 
 _HELP = "use redis://, rediss://, unix:// or memory://, and percent-encode any @ : / ? # in a password"
 _CERT_REQS = re.compile(r"([?&]ssl_cert_reqs=)(?:ssl\.)?(?:cert_)?(\w+)", re.IGNORECASE)
@@ -40,7 +40,9 @@ class Address:
         self._settings = settings | _UNANNOUNCED | {"protocol": 2, "decode_responses": False}
         if unusable := [name for name, value in settings.items() if not self._accepts(name, value)]:
             hint = ": TLS needs rediss://" if unusable[0].startswith("ssl") else ""
-            raise ConfigError(f"redis is not a valid URL: it cannot have {unusable[0][:40]!r} as given{hint}")
+            raise ConfigError(
+                f"redis is not a valid URL: it cannot have {quoted(unusable[0])} as given{hint}"
+            )
 
     def _accepts(self, name: str, value: object) -> bool:
         try:
@@ -66,7 +68,7 @@ def _parse(url: str, library: Any) -> dict[str, Any]:
         settings = dict(library.connection.parse_url(url))
     except ValueError as error:  # its message may quote the password
         if clean and (option := re.match(r"Invalid value for ['`](\w+)", str(error))):
-            problem = f"it cannot have {option[1]!r} as given"
+            problem = f"it cannot have {quoted(option[1])} as given"
     if not clean or not (settings.get("host") or settings.get("path")):
         raise ConfigError(f"redis is not a valid URL: {problem}")
     return settings

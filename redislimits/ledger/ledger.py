@@ -10,7 +10,7 @@ from typing import Any, Generic
 import msgpack
 from redis.exceptions import ResponseError
 
-from redislimits.errors import ConfigError, LedgerError, LedgerUnavailable
+from redislimits.errors import ConfigError, LedgerError, LedgerUnavailable, quoted
 from redislimits.ledger import calls
 from redislimits.ledger.batching import Batcher
 from redislimits.ledger.calls import Operation, Reply, Request, text
@@ -73,7 +73,7 @@ class Ledger:
             return time.time_ns() // 1_000_000 + self._skew
         seconds = self._clock()
         if not 0 <= seconds < _LATEST:
-            raise ConfigError(f"clock must give epoch seconds, got {seconds!r}")
+            raise ConfigError(f"clock must give epoch seconds, got {quoted(seconds)}")
         return math.floor(float(seconds) * 1000 + 0.5)
 
     def run(self, operation: Operation[Request, Reply], job: Job, request: Request) -> Steps[Reply]:

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from redislimits.errors import InvalidWindow
+from redislimits.errors import InvalidWindow, quoted
 from redislimits.ledger import calls, keys
 from redislimits.ledger.plans import Ceilings
 from redislimits.ledger.steps import Steps
@@ -131,9 +131,9 @@ def _checked_scopes(policy: Policy, scopes: Scopes | None, spends: bool) -> dict
     given = dict(scopes or {})
     for scope in given.keys() - policy.custom_scopes:
         raise ValueError(
-            f"no window has the custom scope {scope!r}, {suggestion(scope, policy.custom_scopes)}"
+            f"no window has the custom scope {quoted(scope)}, {suggestion(scope, policy.custom_scopes)}"
         )
     for scope in policy.custom_scopes:
         if spends and scope not in given:
-            raise ValueError(f"scopes must give an id for {scope!r}, or None to skip its windows")
+            raise ValueError(f"scopes must give an id for {quoted(scope)}, or None to skip its windows")
     return given

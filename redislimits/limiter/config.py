@@ -1,5 +1,6 @@
 """Builds a limiter from a `limits.toml`. The classes check the values; this checks the layout."""
 
+import logging
 import os
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -7,13 +8,15 @@ from contextlib import contextmanager
 from decimal import Decimal
 from typing import Any, TypeVar
 
-from redislimits.errors import ConfigError, InvalidWindow
+from redislimits.errors import ConfigError, InvalidWindow, quoted, shortened
 from redislimits.policy.config_file import ONE_WINDOW_EACH, read_toml, without_passwords
 from redislimits.policy.options import Options
 from redislimits.policy.rules import TurnRules
 from redislimits.policy.validation import Validated, suggestion
 from redislimits.policy.windows import Calendar, FirstUse, Rolling, Total, Window, lowered
 from redislimits.pricing import Price
+
+log = logging.getLogger("redislimits")
 
 L = TypeVar("L")
 V = TypeVar("V", bound=Validated)
@@ -52,14 +55,26 @@ def _at(place: str) -> Iterator[None]:
         yield
     except ConfigError as error:
         message = re.sub(r"^(Limiter|TurnRules|Price): ", "", str(error))
-        raise type(error)(without_passwords(f"{place}: {message}")) from None
+        raise type(error)(without_passwords(f"{shortened(place)}: {message}")) from None
+
+
+@contextmanager
+def _in_toml(keys: Collection[str]) -> Iterator[None]:
+    """Where a fault is about one of these keys, give its fix as TOML has it, not as Python does."""
+    try:
+        yield
+    except ConfigError as error:
+        message = str(error).replace("such as tzinfo=UTC", "such as Z or +01:00, or give only the date")
+        if any(key in message for key in _LIFTABLE if key in keys):
+            message += ' (for no limit, write "none")'
+        raise type(error)(message) from None
 
 
 def _check_keys(table: Mapping[str, Any], known: Collection[str], fault: type[ConfigError]) -> None:
     for key in table:
         if key not in known:
             fix = f"it belongs {_HOMES[key]}" if key in _HOMES else suggestion(key, known)
-            raise fault(f"unknown key {key[:100]!r}, {fix}")
+            raise fault(f"unknown key {quoted(key)}, {fix}")
 
 
 def _number(value: object) -> object:
@@ -82,7 +97,8 @@ def _build(shape: type[V], table: Mapping[str, Any]) -> V:
     for name, field in shape.model_fields.items():
         if field.is_required() and name not in table:
             raise shape._fault(f"{name} is missing")
-    return shape(**{key: _value(key, value) for key, value in table.items()})
+    with _in_toml(table):
+        return shape(**{key: _value(key, value) for key, value in table.items()})
 
 
 def _window(table: dict[str, Any]) -> Window:
@@ -93,7 +109,7 @@ def _window(table: dict[str, Any]) -> Window:
     for name, shape in _KINDS.items():
         if re.sub(r"[\s_-]", "", kind.lower()) == name.replace("_", ""):
             return _build(shape, fields)
-    raise InvalidWindow(f"kind {kind[:100]!r} is unknown, {suggestion(kind, _KINDS)}")
+    raise InvalidWindow(f"kind {quoted(kind)} is unknown, {suggestion(kind, _KINDS)}")
 
 
 def _windows(tables: object) -> list[Window]:
@@ -124,6 +140,7 @@ def _dotted_name(name: str, table: dict[str, Any]) -> str:
 
 def _price(model: str, table: dict[str, Any]) -> tuple[str | tuple[str, str], Price]:
     if (dotted := _dotted_name(model, table)) != model:
+        dotted = shortened(dotted)
         raise ConfigError(f'[prices.{dotted}]: a name with a dot needs quotes: write [prices."{dotted}"]')
     with _at(f"[prices.{model}]"):
         _check_keys(table, ("provider", *Price.model_fields), ConfigError)
@@ -148,7 +165,9 @@ def _prices(tables: object) -> dict[str | tuple[str, str], Price]:
                 raise layout
             key, price = _price(model, table)
             if key in prices:
-                raise ConfigError(f"[[prices.{model}]]: each of its tables needs a different provider")
+                raise ConfigError(
+                    f"[[prices.{shortened(model)}]]: each of its tables needs a different provider"
+                )
             prices[key] = price
     return prices
 
@@ -167,9 +186,13 @@ def load(cls: Callable[..., L], path: str | os.PathLike[str], overrides: Mapping
         } | dict(overrides)
         if "redis" not in arguments:
             raise ConfigError('names no Redis: add redis = "redis://..." at the top, or pass redis=')
-        try:
-            return cls(**arguments)
-        except ConfigError as error:
-            if any(key in str(error) and key not in overrides for key in _LIFTABLE):
-                raise ConfigError(f'{error} (for no limit, write "none")') from None
-            raise
+        with _in_toml(file.keys() - overrides.keys()):
+            limiter = cls(**arguments)
+    # A file that was cut short, or mounted empty, must not pass for a decision to limit nothing.
+    if arguments.get("windows") is None and arguments.get("budget") is None:
+        log.warning(
+            "%s has no [[windows]] and no budget, so nothing is counted and no turn is refused. "
+            "If that is meant, write windows = [] at its top.",
+            os.fspath(path),
+        )
+    return limiter

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from redislimits.errors import TurnClosed
+from redislimits.errors import TurnClosed, quoted
 from redislimits.ledger import calls
 from redislimits.ledger.ledger import new_id
 from redislimits.ledger.plans import Partition
@@ -87,7 +87,7 @@ def _rebuilt(
     policy = runtime.engine.policy
     if ticket.namespace != policy.options.namespace:
         raise ValueError(
-            f"this ticket is for the namespace {ticket.namespace!r}, not {policy.options.namespace!r}"
+            f"this ticket is for the namespace {quoted(ticket.namespace)}, not {policy.options.namespace!r}"
         )
     scopes = {scope: ticket.scopes.get(scope) for scope in policy.custom_scopes}
     caller = Caller(policy, ticket.user, ticket.chat, scopes, ticket.tags, spends=True)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from redislimits.errors import quoted
 from redislimits.metering.calls import Payer
 from redislimits.metering.exchange import Meter
 from redislimits.metering.transports import AsyncTransport, BlockingTransport
@@ -21,7 +22,9 @@ def _library(client_class: object, base: str) -> ModuleType:
         library = sys.modules.get(name)
         if library and isinstance(client_class, type) and issubclass(client_class, getattr(library, base)):
             return library
-    raise TypeError(f"client_class must be httpx2.{base}, httpx.{base} or a subclass, got {client_class!r}")
+    raise TypeError(
+        f"client_class must be httpx2.{base}, httpx.{base} or a subclass, got {quoted(client_class)}"
+    )
 
 
 def metered_client(

@@ -6,6 +6,7 @@ from datetime import UTC, date, datetime, time, timedelta
 from typing import TypeAlias
 from zoneinfo import ZoneInfo, available_timezones
 
+from redislimits.errors import quoted
 from redislimits.policy.durations import DAY, MILLISECOND
 
 Anchor: TypeAlias = date | datetime
@@ -36,7 +37,7 @@ def checked_anchor(value: object) -> Anchor | None:
             text = value.strip()
             value = date.fromisoformat(text) if len(text) <= 10 else datetime.fromisoformat(text)
         except ValueError:
-            raise ValueError(f"anchor must be a date such as 2026-01-31, got {text[:100]!r}") from None
+            raise ValueError(f"anchor must be a date such as 2026-01-31, got {quoted(text)}") from None
     if not isinstance(value, date | None):
         raise TypeError(f"anchor must be a date or a datetime with a time zone, got {type(value).__name__}")
     if isinstance(value, datetime):
@@ -49,17 +50,16 @@ def checked_anchor(value: object) -> Anchor | None:
 def zone_name(value: object) -> str:
     """Check an IANA name, in any letter case."""
     if not isinstance(value, str | ZoneInfo):
-        raise TypeError(f"time_zone must be an IANA name such as 'Europe/Berlin', got {value!r}")
+        raise TypeError(f"time_zone must be an IANA name such as 'Europe/Berlin', got {quoted(value)}")
     name = str(value).strip()
     if name.lower() == "localtime":
         raise ValueError("time_zone 'localtime' can differ between replicas: use an IANA name")
     try:
         return ZoneInfo(name).key
     except (KeyError, ValueError, OSError):
-        for known in available_timezones():
-            if known.lower() == name.lower():
-                return known
-    raise ValueError(f"time_zone {name[:100]!r} is unknown: use an IANA name such as 'Europe/Berlin'")
+        if known := {each.lower(): each for each in available_timezones()}.get(name.lower()):
+            return known
+    raise ValueError(f"time_zone {quoted(name)} is unknown: use an IANA name such as 'Europe/Berlin'")
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import tomllib
 from decimal import Decimal
 from typing import Any
 
-from redislimits.errors import ConfigError
+from redislimits.errors import ConfigError, shortened
 
 LONGEST_FILE = 1_000_000
 
@@ -54,6 +54,8 @@ def _advice(line: str, problem: str) -> str | None:
         return f"write {key} = {value.replace(',', '_')}, or use a point for decimals"
     if re.fullmatch(r"\d+,\d+", value):
         return f"write {key} = {value.replace(',', '.')}"
+    if key == "anchor" and value[:1].isdigit():
+        return "write the year first, as in anchor = 2026-01-31 or anchor = 2026-01-31T09:00:00Z"
     if key != "redis" and "pass" not in key and re.fullmatch(r"[\w$./ -]{1,40}", value):
         return f'write {key} = "{value}"'
     return f"put the value of {key} in quotes" if value and value[0] not in "\"'[{" else None
@@ -64,7 +66,9 @@ def _syntax_error(text: str, error: tomllib.TOMLDecodeError) -> ConfigError:
     lines = text.split("\n")
     number = int(found[1]) if (found := re.match(r"line (\d+)", place)) else len(lines)
     advice = _advice(lines[number - 1][:200].partition("#")[0].strip(" \t"), problem)
-    return ConfigError(f"line {number}: not valid TOML ({problem})" + (f": {advice}" if advice else ""))
+    return ConfigError(
+        f"line {number}: not valid TOML ({shortened(problem)})" + (f": {advice}" if advice else "")
+    )
 
 
 def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:

@@ -5,6 +5,8 @@ from datetime import timedelta
 from fractions import Fraction
 from typing import TypeAlias
 
+from redislimits.errors import quoted
+
 Duration: TypeAlias = timedelta | str
 
 MILLISECOND = timedelta(milliseconds=1)
@@ -34,7 +36,7 @@ def _parts(text: str, name: str) -> list[tuple[str, str]]:
         )
     if not parts or any(word.lower() not in _UNITS for _, word in parts):
         raise ValueError(
-            f"{name} must be a positive number with a unit, such as '90s' or '5h', got {text[:100]!r}"
+            f"{name} must be a positive number with a unit, such as '90s' or '5h', got {quoted(text)}"
         )
     return [(number, _UNITS[word.lower()]) for number, word in parts]
 
@@ -45,7 +47,7 @@ def duration(value: object, name: str = "duration") -> timedelta:
     elif isinstance(value, str):
         length = sum((Fraction(number) * _SIZES[unit] for number, unit in _parts(value, name)), Fraction(0))
     else:
-        raise TypeError(f"{name} must be a timedelta or text with a unit, such as '5h', got {value!r}")
+        raise TypeError(f"{name} must be a timedelta or text with a unit, such as '5h', got {quoted(value)}")
     if not 0 < length <= _LONGEST:
         raise ValueError(f"{name} must be above zero and at most 100 years, got {str(value)!r}")
     if length.denominator != 1:

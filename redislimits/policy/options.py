@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, StrictInt
 
+from redislimits.errors import quoted
 from redislimits.policy.calendar import zone_name
 from redislimits.policy.durations import duration
 from redislimits.policy.rules import TurnRules
@@ -20,7 +21,7 @@ _MOST_WINDOWS = 100
 
 def namespace(value: object) -> str:
     if not isinstance(value, str) or not re.fullmatch(r"[\w.:/-]{1,100}", value):
-        raise ValueError(f"namespace must be 1 to 100 letters, digits or . : / - _, got {value!r}")
+        raise ValueError(f"namespace must be 1 to 100 letters, digits or . : / - _, got {quoted(value)}")
     return value
 
 
@@ -42,9 +43,9 @@ def _period(value: Any) -> dict[str, str]:
     given = value if isinstance(value, Mapping) else dict.fromkeys(BUDGET_SCOPES, value)
     for scope, name in given.items():
         if scope not in BUDGET_SCOPES:
-            raise ValueError(f"period has no scope {scope!r}, {suggestion(scope, BUDGET_SCOPES)}")
+            raise ValueError(f"period has no scope {quoted(scope)}, {suggestion(scope, BUDGET_SCOPES)}")
         if lowered(name) not in _PERIODS:
-            raise ValueError(f"period {name!r} is unknown, {suggestion(name, _PERIODS)}")
+            raise ValueError(f"period {quoted(name)} is unknown, {suggestion(name, _PERIODS)}")
     return {scope: str(lowered(name)) for scope, name in given.items()}
 
 
@@ -60,7 +61,7 @@ def _timeout(value: Any) -> float:
     if isinstance(value, str | timedelta):
         value = duration(value, "timeout").total_seconds()
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= 86_400:
-        raise ValueError(f"timeout must be seconds, above zero and at most a day, got {value!r}")
+        raise ValueError(f"timeout must be seconds, above zero and at most a day, got {quoted(value)}")
     return float(value)
 
 

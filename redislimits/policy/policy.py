@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from redislimits.errors import ConfigError, InvalidWindow, Unit
+from redislimits.errors import ConfigError, InvalidWindow, Unit, quoted
 from redislimits.policy import amounts
 from redislimits.policy.durations import HOUR
 from redislimits.policy.options import BUDGET_SCOPES, Options
@@ -84,7 +84,7 @@ def budget_ceilings(budget: object) -> dict[str, int | None]:
     if not isinstance(budget, Mapping):
         raise ConfigError(f"budget must give a mapping such as {{'user': 10}}, got {type(budget).__name__}")
     for scope in budget.keys() - BUDGET_SCOPES:
-        raise ConfigError(f"budget has no scope {scope!r}, {suggestion(scope, BUDGET_SCOPES)}")
+        raise ConfigError(f"budget has no scope {quoted(scope)}, {suggestion(scope, BUDGET_SCOPES)}")
     return {scope: checked_ceiling(budget.get(scope), "usd", scope) for scope in BUDGET_SCOPES}
 
 
@@ -144,5 +144,5 @@ class Policy:
 
     def window(self, window_id: str) -> Spec:
         if window_id not in self.by_id:
-            raise ValueError(f"there is no window {window_id!r}, {suggestion(window_id, self.by_id)}")
+            raise ValueError(f"there is no window {quoted(window_id)}, {suggestion(window_id, self.by_id)}")
         return self.by_id[window_id]

@@ -8,7 +8,7 @@ from decimal import Decimal
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
-from redislimits.errors import LimitExceeded, Reason, iso
+from redislimits.errors import LimitExceeded, Reason, iso, quoted
 from redislimits.policy.amounts import from_micro
 from redislimits.policy.calendar import to_datetime
 from redislimits.policy.policy import Policy, Spec
@@ -259,7 +259,7 @@ class Spending:
         for reading in self.windows:
             if reading.id == window_id:
                 return reading
-        raise KeyError(f"no window {window_id!r} here; there are: {[each.id for each in self.windows]}")
+        raise KeyError(f"no window {quoted(window_id)} here; there are: {[each.id for each in self.windows]}")
 
     def __iter__(self) -> Iterator[Reading]:
         return iter(self.windows)

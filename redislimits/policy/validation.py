@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, PlainValidator, ValidationError
 
-from redislimits.errors import ConfigError
+from redislimits.errors import ConfigError, quoted
 
 
 def suggestion(word: object, known: Iterable[str]) -> str:
@@ -48,7 +48,7 @@ class Validated(BaseModel):
     def _reword(cls, fault: Any) -> str:
         field = ".".join(map(str, fault["loc"]))
         if fault["type"] == "extra_forbidden":
-            return f"unknown argument {field!r}, {suggestion(field, cls.model_fields)}"
+            return f"unknown argument {quoted(field)}, {suggestion(field, cls.model_fields)}"
         if fault["type"] == "missing":
             return f"{field} is required"
         message: str = fault["msg"].removeprefix("Value error, ")

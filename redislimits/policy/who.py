@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import TypeAlias
 from uuid import UUID
 
+from redislimits.errors import quoted
+
 Id: TypeAlias = str | int | UUID
 Scopes: TypeAlias = Mapping[str, Id | None]
 
@@ -36,7 +38,7 @@ def identifier(value: object, name: str) -> str:
     try:
         fits = len(text) <= LONGEST_ID and len(text.encode()) <= LONGEST_ID
     except UnicodeEncodeError:
-        raise ValueError(f"{name} is not valid Unicode text: {text!r}") from None
+        raise ValueError(f"{name} is not valid Unicode text: {quoted(text)}") from None
     if not fits:
         raise ValueError(f"{name} must be at most {LONGEST_ID} bytes")
     return text

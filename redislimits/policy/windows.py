@@ -19,7 +19,7 @@ from typing import (
 
 from pydantic import BeforeValidator, Field, StrictBool, StrictInt, model_validator
 
-from redislimits.errors import ConfigError, InvalidWindow, Unit
+from redislimits.errors import ConfigError, InvalidWindow, Unit, quoted
 from redislimits.policy import amounts, durations
 from redislimits.policy.amounts import Money
 from redislimits.policy.calendar import Anchor, Periods, checked_anchor, zone_name
@@ -58,7 +58,9 @@ def _ceiling(unit: Unit) -> Any:
 
 def _scope(value: object) -> str:
     if not isinstance(value, str) or not re.fullmatch(r"\w[\w.-]{0,63}", name := value.strip()):
-        raise ValueError(f"scope must be a short name such as 'user', 'service' or 'org', got {value!r}")
+        raise ValueError(
+            f"scope must be a short name such as 'user', 'service' or 'org', got {quoted(value)}"
+        )
     return name.lower() if name.lower() in ("user", "chat", "service") else name
 
 

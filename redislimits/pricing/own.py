@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from redislimits.errors import ConfigError
+from redislimits.errors import ConfigError, quoted
 from redislimits.pricing.names import split
 from redislimits.pricing.rates import Price, Rates
 
@@ -48,7 +48,9 @@ def _read_prices(prices: object) -> dict[tuple[str | None, str], Rates]:
             case (str(provider), str(model)) if provider and model:
                 named = (provider.lower(), model)
             case _:
-                raise ConfigError(f"prices[{key!r}]: a key is a model's name or a (provider, model) pair")
+                raise ConfigError(
+                    f"prices[{quoted(key)}]: a key is a model's name or a (provider, model) pair"
+                )
         own[named] = Rates.of(_read_price(key, price))
     for (seller, written), rates in list(own.items()):
         if seller is None:
@@ -60,8 +62,10 @@ def _read_price(key: object, price: object) -> Price:
     if isinstance(price, Price):
         return price
     if not isinstance(price, Mapping):
-        raise ConfigError(f"prices[{key!r}] must be Price(input=..., output=...), got {type(price).__name__}")
+        raise ConfigError(
+            f"prices[{quoted(key)}] must be Price(input=..., output=...), got {type(price).__name__}"
+        )
     try:
         return Price(**{str(field): value for field, value in price.items()})
     except ConfigError as error:
-        raise ConfigError(f"prices[{key!r}]: {error}") from None
+        raise ConfigError(f"prices[{quoted(key)}]: {error}") from None

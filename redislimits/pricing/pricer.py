@@ -8,7 +8,7 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from redislimits.errors import ConfigError, UnpricedModel
+from redislimits.errors import ConfigError, UnpricedModel, quoted
 from redislimits.policy.amounts import EXACT, ZERO
 from redislimits.policy.validation import suggestion
 from redislimits.pricing.bill import Bill
@@ -42,7 +42,9 @@ class Pricer:
 
     def __init__(self, prices: Mapping[Any, Any] | None, unpriced: str, clock: Callable[[], float]) -> None:
         if unpriced not in _POLICIES:
-            raise ConfigError(f"unpriced: unknown choice {unpriced!r}, {suggestion(unpriced, _POLICIES)}")
+            raise ConfigError(
+                f"unpriced: unknown choice {quoted(unpriced)}, {suggestion(unpriced, _POLICIES)}"
+            )
         own = OwnPrices(prices)
         self._own = lru_cache(_REMEMBERED)(own.for_name)
         self._own_for_answer = lru_cache(_REMEMBERED)(own.for_answer)
@@ -223,4 +225,8 @@ def _table_rates_in_period(provider: str | None, model: str, variant: Variant, p
 def _describe(provider: str | None, model: str | None) -> str:
     if model is None:
         return "usage that names no model (pass model=...)"
-    return f"model {model!r}" if provider is None else f"model {model!r} of provider {provider!r}"
+    return (
+        f"model {quoted(model)}"
+        if provider is None
+        else f"model {quoted(model)} of provider {quoted(provider)}"
+    )

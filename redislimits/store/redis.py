@@ -2,7 +2,7 @@
 
 from typing import Any, Self
 
-from redislimits.errors import ConfigError
+from redislimits.errors import ConfigError, quoted
 from redislimits.ledger import calls, keys
 from redislimits.ledger.jobs import job_on
 from redislimits.ledger.ledger import Ledger, new_id
@@ -19,7 +19,7 @@ from redislimits.store.contract import OMITTED, Cost, StoreReading, Windows
 
 def _seconds(timeout: object) -> float:
     if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout <= 86_400:
-        raise ConfigError(f"timeout must be seconds, above zero and at most a day, got {timeout!r}")
+        raise ConfigError(f"timeout must be seconds, above zero and at most a day, got {quoted(timeout)}")
     return float(timeout)
 
 

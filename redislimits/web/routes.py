@@ -11,7 +11,7 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from redislimits.errors import LedgerUnavailable, LimitExceeded
+from redislimits.errors import LedgerUnavailable, LimitExceeded, quoted
 from redislimits.limiter.asynchronous import AsyncLimiter
 from redislimits.limiter.blocking import Limiter
 from redislimits.policy.who import Id, Who
@@ -41,7 +41,7 @@ def install(
         raise RuntimeError("call install() before the application starts: it ignores later handlers")
     for name, path in ("spending_path", spending_path), ("script_path", script_path or None):
         if not (path is None or (isinstance(path, str) and path.startswith("/"))):
-            raise ValueError(f"{name} must start with '/', got {path!r}")
+            raise ValueError(f"{name} must start with '/', got {quoted(path)}")
 
     if limiter is not None or who is not None:
         if not isinstance(limiter, AsyncLimiter | Limiter):

@@ -7,7 +7,7 @@ from decimal import Decimal
 from typing import Any, NamedTuple, TypeAlias
 from urllib.parse import unquote
 
-from redislimits.errors import NotConfigured, iso
+from redislimits.errors import NotConfigured, iso, quoted
 from redislimits.ledger import calls, keys
 from redislimits.ledger.steps import Steps
 from redislimits.limiter.callers import Caller
@@ -69,9 +69,13 @@ def _ceilings(window: Spec, scope: str, value: object) -> list[calls.Setting]:
         by_unit = dict.fromkeys(window.ceilings, value)
     else:
         example = {next(iter(window.ceilings)): value}
-        raise ValueError(f"window {window.id!r} has several ceilings: give a mapping such as {example!r}")
+        raise ValueError(
+            f"window {window.id!r} has several ceilings: give a mapping such as {quoted(example)}"
+        )
     for unit in by_unit.keys() - window.ceilings.keys():
-        raise ValueError(f"window {window.id!r} has no {unit!r} ceiling, {suggestion(unit, window.ceilings)}")
+        raise ValueError(
+            f"window {window.id!r} has no {quoted(unit)} ceiling, {suggestion(unit, window.ceilings)}"
+        )
     return [_setting(group, unit, _stored(limit, unit)) for unit, limit in by_unit.items()]
 
 
@@ -146,7 +150,7 @@ def _settings(
 ) -> Steps[UserSettings]:
     policy, key = engine.policy, caller.subjects[scope]
     if not isinstance(blocked, bool | None):
-        raise TypeError(f"blocked must be True, False or None, got {blocked!r}")
+        raise TypeError(f"blocked must be True, False or None, got {quoted(blocked)}")
     if not isinstance(limits, Mapping | None):
         raise TypeError(f"limits must be a mapping such as {{'week': 5}}, got {type(limits).__name__}")
     if limits and policy.options.budget is not None:
@@ -212,7 +216,7 @@ def scope_settings(
     if scope not in policy.scopes:
         shared = [name for name in policy.scopes if name not in ("user", "chat")]
         raise NotConfigured(
-            f"no window has the scope {str(scope)[:100]!r}, so no turn would read its settings: declare one, "
+            f"no window has the scope {quoted(scope)}, so no turn would read its settings: declare one, "
             f"with enforce=False if it is to limit nothing, or {suggestion(scope, shared)}"
         )
     if (scope == "service") != (scope_id is None):
