@@ -1,0 +1,205 @@
+"""An export in SQL: opening it, adding records exactly once, and reading them back."""
+
+import hashlib
+import heapq
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import datetime
+from itertools import groupby
+from typing import Any, Self
+
+import sqlalchemy as sql
+
+from redislimits.policy.config_file import without_passwords
+from redislimits.reports import tables
+from redislimits.reports.records import BooksError, Change, Charge, DatabaseUnavailable, Record
+
+_TABLES: dict[Any, sql.Table] = {Charge: tables.charges, Change: tables.changes}
+_MOST_PARAMETERS = 900  # old SQLite takes 999
+_BUSY_SECONDS = 60
+_BLANK = {"user_id": None, "chat_id": None, "erased": True}
+
+
+def _digest(user_id: str | None) -> str:
+    return hashlib.sha256((user_id or "").encode()).hexdigest()
+
+
+def _prepare_sqlite(connection: Any, _: object) -> None:
+    connection.execute(f"PRAGMA busy_timeout = {_BUSY_SECONDS * 1000}")
+    connection.execute("PRAGMA secure_delete = ON")  # an erased id must not linger in a free page
+
+
+def _engine(target: str) -> sql.Engine:
+    try:
+        if "://" in target:
+            url = sql.make_url(re.sub(r"^postgres://", "postgresql://", target))  # as hosts hand it out
+        else:
+            url = sql.URL.create("sqlite", database=os.path.abspath(os.path.expanduser(target)))
+        write = json.JSONEncoder(ensure_ascii=False, sort_keys=True, separators=(",", ":")).encode
+        engine = sql.create_engine(url, json_serializer=write, hide_parameters=True, pool_pre_ping=True)
+    except ImportError as error:
+        raise BooksError(f"the database's driver is missing: pip install {error.name}") from None
+    except (sql.exc.ArgumentError, ValueError):  # their messages may quote the password
+        example = "postgresql+psycopg://user:password@host/database"
+        raise BooksError(f"{without_passwords(target)} is not a database URL such as {example}") from None
+    if engine.name == "sqlite":
+        sql.event.listen(engine, "connect", _prepare_sqlite)
+    return engine
+
+
+def _among(
+    connection: sql.Connection, query: sql.Select[Any], column: sql.Column[Any], values: Iterable[str]
+) -> Iterator[Any]:
+    wanted = list(values)
+    for start in range(0, len(wanted), _MOST_PARAMETERS):
+        yield from connection.execute(query.where(column.in_(wanted[start : start + _MOST_PARAMETERS])))
+
+
+class Database:
+    """`target` is a SQLAlchemy URL, or the path of a SQLite file."""
+
+    def __init__(self, target: str, *, create: bool = False) -> None:
+        self.name = without_passwords(target)
+        self._engine = _engine(target)
+        try:
+            self.consumer_group = self._open(create)
+        except BaseException:
+            self._engine.dispose()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._engine.dispose()
+
+    @contextmanager
+    def transaction(self) -> Iterator[sql.Connection]:
+        try:
+            with self._engine.begin() as connection:
+                yield connection
+        except sql.exc.DBAPIError as error:
+            passing = isinstance(error, sql.exc.OperationalError | sql.exc.InterfaceError)
+            cause = " ".join(str(error.orig).split())
+            raise (DatabaseUnavailable if passing else BooksError)(f"{self.name}: {cause}") from None
+
+    def _open(self, create: bool) -> str:
+        path = self._engine.url.database if self._engine.name == "sqlite" else None
+        if path and not create and not self._engine.url.query and not os.path.exists(path):
+            raise BooksError(f"there is no {self.name}")  # connecting would make one
+        if create and not self._state():
+            try:
+                self._create()
+            except BooksError:
+                if not self._state():  # else another export got there first
+                    raise
+        if not (state := self._state()):
+            raise BooksError(f"{self.name} has no export in it: run `redislimits export` first")
+        if state.format != tables.FORMAT:
+            raise BooksError(
+                f"{self.name} has format {state.format}, but this release reads format {tables.FORMAT}: "
+                "upgrade redislimits"
+            )
+        return str(state.consumer_group)
+
+    def _state(self) -> Any:
+        with self.transaction() as connection:
+            if sql.inspect(connection).has_table(tables.export.name):
+                return connection.execute(tables.export.select()).first()
+        return None
+
+    def _create(self) -> None:
+        with self.transaction() as connection:
+            if self._engine.name == "sqlite":
+                connection.exec_driver_sql("PRAGMA journal_mode = WAL")  # reports then hold up no export
+                connection.exec_driver_sql("BEGIN IMMEDIATE")  # its driver would commit table by table
+            tables.metadata.create_all(connection)
+            # Each database reads the feed as a group of its own, under whatever URL it is reached.
+            state = {"format": tables.FORMAT, "consumer_group": f"export-{os.urandom(6).hex()}"}
+            connection.execute(tables.export.insert(), state | {"position": 0})
+
+    def add(self, records: Sequence[Record]) -> int:
+        """Store the records that are new, in one transaction, and return how many those were."""
+        position = tables.export.c.position
+        with self.transaction() as connection:
+            # Exports take turns on this row, so that each sees the others' ids and erasures.
+            connection.execute(tables.export.update().values(position=position))
+            last: int = connection.execute(sql.select(position)).scalar_one()
+            new = self._new(connection, records)
+            for is_erasure, run in groupby(enumerate(new, last + 1), lambda each: _is_erasure(each[1])):
+                numbered = list(run)
+                self._insert(connection, numbered)
+                for _, record in numbered if is_erasure else ():
+                    self._erase(connection, record)
+            connection.execute(tables.export.update().values(position=last + len(new)))
+        return len(new)
+
+    def _new(self, connection: sql.Connection, records: Sequence[Record]) -> list[Record]:
+        unique = {record.id: record for record in records}
+        for kind, table in _TABLES.items():
+            ids = [record.id for record in unique.values() if type(record) is kind]
+            for row in _among(connection, sql.select(table.c.id), table.c.id, ids):
+                del unique[row.id]
+        return list(unique.values())
+
+    def _insert(self, connection: sql.Connection, numbered: list[tuple[int, Record]]) -> None:
+        erased_at = self._erasures(connection, {record.user_id for _, record in numbered})
+        rows: dict[Any, list[dict[str, Any]]] = {}
+        for position, record in numbered:
+            row = record._asdict()
+            row["position"] = position
+            # Another slot's events, and redelivered ones, can arrive after the erasure that covers them.
+            if record.at < erased_at.get(record.user_id, record.at):
+                row |= _BLANK
+            rows.setdefault(type(record), []).append(row)
+        for kind, batch in rows.items():
+            connection.execute(_TABLES[kind].insert(), batch)
+
+    def _erasures(self, connection: sql.Connection, users: set[str | None]) -> dict[str | None, datetime]:
+        if not connection.execute(tables.erasures.select().limit(1)).first():
+            return {}
+        by_digest = {_digest(user): user for user in users}
+        found = _among(connection, tables.erasures.select(), tables.erasures.c.user_sha256, by_digest)
+        return {by_digest[row.user_sha256]: row.at for row in found}
+
+    def _erase(self, connection: sql.Connection, erasure: Record) -> None:
+        user, at = erasure.user_id, erasure.at
+        for table in _TABLES.values():
+            connection.execute(table.update().where(table.c.user_id == user, table.c.at <= at).values(_BLANK))
+        latest = max(at, self._erasures(connection, {user}).get(user, at))
+        connection.execute(tables.erasures.delete().where(tables.erasures.c.user_sha256 == _digest(user)))
+        connection.execute(tables.erasures.insert(), {"user_sha256": _digest(user), "at": latest})
+
+    def size(self) -> int:
+        """The position of the newest record."""
+        return int(self._state().position)
+
+    def records(self) -> Iterator[Record]:
+        """Every record that is there now, in the order of their arrival."""
+        last = self.size()
+
+        def read(connection: sql.Connection, kind: Any) -> Iterator[Any]:
+            table = _TABLES[kind]
+            query = sql.select(table.c.position, *(table.c[name] for name in kind._fields))
+            query = query.where(table.c.position <= last).order_by(table.c.position)
+            for position, *fields in connection.execute(query.execution_options(yield_per=2000)):
+                yield position, kind(*fields)
+
+        with self.transaction() as connection:
+            for _, record in heapq.merge(*(read(connection, kind) for kind in _TABLES)):
+                yield record
+
+    def gaps(self) -> list[datetime]:
+        """When exports found that the feed had dropped events."""
+        events = tables.changes.c
+        with self.transaction() as connection:
+            return list(
+                connection.scalars(sql.select(events.at).where(events.type == "gap").order_by(events.at))
+            )
+
+
+def _is_erasure(record: Record) -> bool:
+    return isinstance(record, Change) and record.type == "erase"

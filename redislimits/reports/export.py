@@ -1,0 +1,106 @@
+"""Moves the feed into a database or a stream of JSON lines."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, Protocol, TextIO
+
+from redislimits.errors import LedgerUnavailable, iso
+from redislimits.reports import events
+from redislimits.reports.progress import Progress, unseen
+from redislimits.reports.records import Change, DatabaseUnavailable
+
+if TYPE_CHECKING:
+    from redislimits.reports.database import Database
+
+_BATCH = 2000
+_WAIT = "5s"
+_PAUSE = 2.0  # seconds between tries in an outage
+
+
+class Feed(Protocol):
+    def events(self, group: str, **options: Any) -> Any: ...
+    def ack(self, batch: Any) -> None: ...
+    def now(self) -> datetime: ...
+
+
+class Sink(Protocol):
+    group: str
+
+    def write(self, batch: Sequence[Any], gap: Change | None) -> int:
+        """Keep the events for good, and return how many of them were new."""
+
+
+class Tables:
+    def __init__(self, database: "Database") -> None:
+        self._database, self.group = database, database.consumer_group
+
+    def write(self, batch: Sequence[Any], gap: Change | None) -> int:
+        if gap:
+            self._database.add([gap])
+        return self._database.add([events.from_event(event) for event in batch])
+
+
+class Lines:
+    group = "export-lines"
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, batch: Sequence[Any], gap: Change | None) -> int:
+        lines = ([events.gap_line(gap)] if gap else []) + [events.to_line(event) for event in batch]
+        self._stream.write("".join(f"{line}\n" for line in lines))
+        self._stream.flush()
+        return len(batch)
+
+
+@dataclass
+class Export:
+    feed: Feed
+    sink: Sink
+    warn: Callable[[str], None]
+    progress: Progress = unseen
+    moved: int = 0
+    has_gap: bool = False
+
+    def __post_init__(self) -> None:
+        self._advance = self.progress("Exporting", None)
+
+    def _move(self, **options: Any) -> Sequence[Any]:
+        batch: Any = self.feed.events(self.sink.group, limit=_BATCH, **options)
+        now = self.feed.now()
+        gap = Change(f"gap-{iso(now)}", "gap", now) if batch.gap else None
+        if gap:
+            self.has_gap = True
+            self.warn(
+                "the feed dropped events before they were exported: raise feed_for, or export more often"
+            )
+        if batch or gap:
+            self.moved += self.sink.write(batch, gap)
+            self.feed.ack(batch)
+            self._advance(len(batch))
+        return list(batch)
+
+    def catch_up(self) -> None:
+        """Move what is in the feed now, and at once what a killed export left unacknowledged."""
+        started = None
+        while batch := self._move(redeliver_after="1ms"):
+            started = started or self.feed.now()
+            if len(batch) < _BATCH and min(event.at for event in batch) > started:
+                return  # a busy feed is never empty
+
+    def follow(self) -> None:
+        """Go on until interrupted, through outages of Redis or the database."""
+        last_fault = None
+        while True:
+            try:
+                self.catch_up()
+                last_fault = None
+                while True:
+                    self._move(wait=_WAIT)
+            except (LedgerUnavailable, DatabaseUnavailable) as error:
+                if str(error) != last_fault:
+                    self.warn(f"{error}; trying again")
+                last_fault = str(error)
+                time.sleep(_PAUSE)

@@ -1,0 +1,1 @@
+"""Past usage, read from an export, a CSV file or a JSON-lines file."""

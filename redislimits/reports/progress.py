@@ -1,0 +1,12 @@
+"""How long work says how far it is."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+Advance: TypeAlias = Callable[[int], None]
+# Starts a stage with this title and size, if that is known, and gives the function that advances it.
+Progress: TypeAlias = Callable[[str, int | None], Advance]
+
+
+def unseen(title: str, size: int | None) -> Advance:
+    return lambda count: None
