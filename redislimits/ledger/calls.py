@@ -130,6 +130,11 @@ class Book(Resume, total=False):
     forget: list[str]  # receipts that are no longer needed
 
 
+class Import(Book, total=False):
+    mark: str  # by which the hash slot remembers the row
+    was_reset: dict[str, bool]  # names of the windows that were reset after the row's time
+
+
 class Change(TypedDict, total=False):
     """What every operator's write has."""
 
@@ -386,6 +391,10 @@ def _taken(now: int, status: str, rows: Any, is_gap: int, last: Any) -> Taken:
     return Taken([StoredEvent(*row) for row in json.loads(rows)], is_gap == 1, text(last) if last else None)
 
 
+def _was_new(now: int, status: str) -> bool:
+    return status == "ok"
+
+
 def _done(now: int, status: str) -> None:
     return None
 
@@ -404,6 +413,7 @@ ABORT: Operation[Book, Booked] = Operation("abort", _booked, ends_turn=True)
 ABORT_RESUME: Operation[Book, Booked] = Operation("abort_resume", _booked, ends_turn=True)
 CHARGE: Operation[Book, Booked] = Operation("charge", _booked, ends_turn=True)
 BACKFILL: Operation[Book, Booked] = Operation("backfill", _booked, ends_turn=True)
+IMPORT: Operation[Import, bool] = Operation("import", _was_new, ends_turn=True)
 
 READ: Operation[Turn, Read] = Operation("read", _read)
 PEEK: Operation[Turn, Read] = Operation("peek", _read)

@@ -60,18 +60,31 @@ def _feed_tags() -> tuple[int, ...]:
     return tuple(tags[slot] for slot in range(REDIS_CLUSTER_HASH_SLOTS))
 
 
+def _tag_beside(key: str | None) -> int:
+    return 0 if key is None else _feed_tags()[key_slot(key.encode())]
+
+
 def _feed(namespace: str, tag: int) -> str:
     return f"{namespace}:feed:{{{tag}}}"
 
 
 def feed(namespace: str, beside: str | None = None) -> str:
     """The feed's stream. Where keys are split by hash slot, the one in the slot of the key it is `beside`."""
-    return _feed(namespace, 0 if beside is None else _feed_tags()[key_slot(beside.encode())])
+    return _feed(namespace, _tag_beside(beside))
 
 
 def feeds(namespace: str) -> list[str]:
     """The streams of all hash slots."""
     return [_feed(namespace, tag) for tag in _feed_tags()]
+
+
+def imported(namespace: str, beside: str | None = None) -> str:
+    """The marks of the rows that `import` has booked. Like the feed, it has one key for each hash slot."""
+    return f"{namespace}:imported:{{{_tag_beside(beside)}}}"
+
+
+def imported_logs(namespace: str) -> str:
+    return f"{namespace}:imported:logs"
 
 
 def grant_digest(grant_id: str) -> str:

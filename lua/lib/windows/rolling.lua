@@ -77,6 +77,18 @@ function rolling.reset(subject, window, at)
   })
 end
 
+-- Raises a window's baseline by what the log has gained since its head was `before`.
+function rolling.exclude(subject, window, before, now)
+  local head, from = subject.log.head, log.upto(subject.log, now - window.width)
+  if head.at > from.at then
+    local base = counters.edit(subject.hash, window.name)
+    base.serial = base.serial or 0
+    for _, unit in ipairs({ "usd", "tokens", "messages", "unknown", "credit" }) do
+      base["base_" .. unit] = math.max(from[unit], base["base_" .. unit] or 0) + head[unit] - before[unit]
+    end
+  end
+end
+
 -- Makes sure that no replica trims what a window of `width` still reads. Returns the widest so far.
 function rolling.widen(subject, width)
   local notes = subject.hash.groups.log

@@ -1,0 +1,1 @@
+"""Books a log's past usage to the ledger, each row once."""

@@ -1,0 +1,92 @@
+"""Books rows to the ledger, many to a round trip and in their order."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from redislimits.ledger import calls, keys
+from redislimits.ledger.ledger import Task
+from redislimits.ledger.steps import Steps
+from redislimits.limiter.callers import Caller
+from redislimits.limiter.engine import Engine, regrouped
+from redislimits.limiter.spend import Step
+from redislimits.policy.amounts import from_micro
+from redislimits.policy.policy import Spec
+from redislimits.reports.importing.memory import Rows, mark_of
+from redislimits.reports.records import Charge, to_instant
+
+_MOST_CALLERS = 10_000
+
+
+class Row(NamedTuple):
+    charge: Charge
+    was_reset: Sequence[Spec]  # the windows that have forgotten it since
+
+
+class Booker:
+    def __init__(self, engine: Engine, *, writes_events: bool) -> None:
+        self._engine, self._writes_events = engine, writes_events
+        self._memory = Rows(engine)
+        self._callers: dict[object, Caller] = {}
+
+    def book(self, rows: Sequence[Row]) -> Steps[list[bool | None]]:
+        """For each row, whether any of it was new to the ledger, or None if it counts for nobody."""
+        return regrouped(lambda: self._book(rows))
+
+    def _book(self, rows: Sequence[Row]) -> Steps[list[bool | None]]:
+        by_row = []
+        for row in rows:
+            by_row.append(self._tasks(row, (yield from self._caller(row.charge))))
+        everything = [task for tasks in by_row for task in tasks]
+        yield from self._engine.ledger.run_all(everything)
+        for task in everything:
+            if task.error:
+                raise task.error
+        return [any(task.reply for task in tasks) if tasks else None for tasks in by_row]
+
+    def _caller(self, charge: Charge) -> Steps[Caller]:
+        """The application's functions may be slow, so they are asked once for each caller."""
+        engine = self._engine
+        scopes = {scope: charge.scopes.get(scope) for scope in engine.policy.custom_scopes}
+        key = (charge.user_id, charge.chat_id, charge.erased, *scopes.values())
+        if key not in self._callers:
+            caller = Caller(engine.policy, charge.user_id, charge.chat_id, scopes, spends=True)
+            if charge.erased:
+                del caller.subjects["user"]
+            # A function that needs the user cannot answer for one who is gone.
+            with contextlib.suppress(Exception) if charge.erased else contextlib.nullcontext():
+                yield from engine.look_up_ceilings(caller)
+            if len(self._callers) >= _MOST_CALLERS:
+                self._callers.clear()
+            self._callers[key] = caller
+        return self._callers[key]
+
+    def _entry(self, charge: Charge, windows: frozenset[str]) -> calls.Entry:
+        spend = self._engine.spend()
+        usd = from_micro(charge.usd_micro)
+        spend.add(
+            Step(
+                charge.kind, charge.model, charge.provider, windows, charge.tokens, usd,
+                charge.estimated, charge.cost_unknown,
+                charge.output_tokens, charge.cache_read_tokens, charge.cache_write_tokens,
+            )
+        )  # fmt: skip
+        (entry,) = spend.entries()
+        if charge.credit_usd_micro:
+            entry["credit"] = charge.credit_usd_micro
+        return entry
+
+    def _tasks(self, row: Row, caller: Caller) -> list[Task[bool]]:
+        charge, for_models = row.charge, self._engine.model_windows.of(row.charge.model)
+        request: calls.Import = caller.request(charge.id)
+        request["spend"] = [self._entry(charge, for_models)]
+        request["at"], request["began"] = to_instant(charge.at), to_instant(charge.began_at)
+        if charge.turn_id:
+            request["label"] = charge.turn_id
+        if row.was_reset:
+            request["was_reset"] = dict.fromkeys(map(keys.counters, row.was_reset), True)
+        if not self._writes_events:
+            request.pop("about", None)
+        mark = mark_of(charge)
+        jobs = [self._memory.job(each, mark) for each in self._engine.partitions(caller, for_models)]
+        return [Task(calls.IMPORT, job, request | calls.Import(id=charge.id, mark=its)) for job, its in jobs]

@@ -1,0 +1,95 @@
+"""What the ledger remembers of imports: the rows that are booked, and the logs that found it empty."""
+
+import base64
+import hashlib
+import json
+from collections.abc import Callable
+from functools import lru_cache
+from typing import NamedTuple
+
+import msgpack
+
+from redislimits.ledger import keys
+from redislimits.ledger.jobs import Job, Keys
+from redislimits.ledger.plans import Partition, Plan
+from redislimits.ledger.steps import Steps
+from redislimits.limiter.engine import Engine
+from redislimits.policy.durations import DAY, MILLISECOND
+from redislimits.policy.policy import Policy, Spec
+from redislimits.reports.records import Charge
+
+
+def mark_of(charge: Charge) -> str:
+    """The event that a log's row writes has the row's id and ".1", and is the same row when it comes back."""
+    digest = hashlib.blake2b(charge.id.removesuffix(".1").encode(), digest_size=12).digest()
+    return base64.urlsafe_b64encode(digest).decode()
+
+
+def reach(window: Spec) -> float:
+    """The longest, in ms, that a window can count a charge."""
+    shape = window.shape
+    return shape.periods.mean_length + 2 * DAY if shape.periods else shape.width or float("inf")
+
+
+def lifetime(policy: Policy) -> float:
+    """The longest, in ms, that a row can show in the ledger. Until then it has to be remembered."""
+    journal = policy.options.journal_for
+    return max([journal // MILLISECOND if journal else float("inf"), *map(reach, policy.windows)])
+
+
+class _RememberingPlan:
+    """A plan whose call has one more key, for the marks of rows."""
+
+    def __init__(self, plan: Plan, span: float) -> None:
+        self._plan, self._span, self.per_batch = plan, span, plan.per_batch
+        self._extended: Callable[[bytes], bytes] = lru_cache(1)(self._extend)
+
+    def _extend(self, packed: bytes) -> bytes:
+        fields = msgpack.unpackb(packed)
+        fields["keys"] = fields["imported"] = fields["keys"] + 1
+        if self._span < float("inf"):
+            fields["imported_for"] = self._span
+        extended: bytes = msgpack.packb(fields)
+        return extended
+
+    def packed(self, now: int) -> bytes:
+        return self._extended(self._plan.packed(now))
+
+
+class Rows:
+    """Marks are kept by hash slot, not by user, so that erasing a user forgets no row."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine, span = engine, lifetime(engine.policy)
+        self._plan = lru_cache(1024)(lambda plan: _RememberingPlan(plan, span))
+        self._keys = lru_cache(4096)(self._with_marks)
+
+    def _with_marks(self, own: Keys, split: bool) -> Keys:
+        marks = keys.imported(self._engine.policy.options.namespace, own.names[0] if split else None)
+        return Keys([*own.names, marks], not split)
+
+    def job(self, partition: Partition, mark: str) -> tuple[Job, str]:
+        """The job that books a row to a partition, and its mark there: two can be in one hash slot."""
+        split = self._engine.ledger.wire.split_by_slot
+        job = Job(self._plan(partition.plan), self._keys(partition.keys, split))
+        return job, mark + next(iter(partition.subjects)) if split else mark
+
+
+class Start(NamedTuple):
+    """What a log may book without being told when live booking began, as it once found the ledger empty."""
+
+    before: int
+    last_place: int | None  # of an export. What it gained since may be this ledger's own spend
+
+
+def recall(engine: Engine, log_mark: str) -> Steps[Start | None]:
+    key = keys.imported_logs(engine.policy.options.namespace)
+    found = yield from engine.ledger.command("HGET", key, log_mark, key=key)
+    return Start(**json.loads(found)) if found else None
+
+
+def remember(engine: Engine, log_mark: str, start: Start) -> Steps[None]:
+    key, span = keys.imported_logs(engine.policy.options.namespace), lifetime(engine.policy)
+    yield from engine.ledger.command("HSET", key, log_mark, json.dumps(start._asdict()), key=key)
+    if span < float("inf"):
+        yield from engine.ledger.command("PEXPIRE", key, span + DAY, key=key)
