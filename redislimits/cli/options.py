@@ -20,6 +20,8 @@ Redis = Annotated[
     str | None,
     typer.Option("--redis", metavar="URL", help="Outranks REDIS_URL, which outranks the limits' own."),
 ]
+# A command that needs no server takes it too, so that a script can give every command the same options.
+UnusedRedis = Annotated[str | None, typer.Option("--redis", hidden=True)]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, with money as decimal text.")]
 User = Annotated[str | None, typer.Argument(metavar="USER", help="The id that the application passes.")]
 Window = Annotated[str, typer.Argument(metavar="WINDOW", help="A window's id, as `check` lists them.")]

@@ -54,6 +54,12 @@ class Pricer:
         self._logged: dict[str, None] = {}
         self._logged_lock = threading.Lock()
 
+    def as_of(self, clock: Callable[[], float]) -> "Pricer":
+        """A pricer for past usage: it has the prices of the clock's day, and rejects unpriced models."""
+        other = Pricer(None, "reject", clock)
+        other._own = self._own
+        return other
+
     def require(self, models: Iterable[tuple[str | None, str]]) -> None:
         """Check that each `(provider, model)` has a price, before anything is spent on it."""
         missing = [_describe(*named) for named in models if self._rates(*named) is None]

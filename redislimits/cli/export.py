@@ -1,0 +1,63 @@
+"""`redislimits export`"""
+
+import contextlib
+import sys
+from typing import Annotated
+
+import typer
+
+from redislimits.cli.options import App, Config, Redis
+from redislimits.cli.output import Failure, quantity, show, warn
+from redislimits.cli.progress import showing
+from redislimits.cli.source import Source
+from redislimits.policy.who import identifier
+from redislimits.reports.export import Export, Lines, Sink, Tables
+from redislimits.reports.targets import open_database
+
+Target = Annotated[
+    str, typer.Argument(metavar="TARGET", help="A SQLite file, a SQLAlchemy URL, or - for JSON lines.")
+]
+Follow = Annotated[bool, typer.Option("--follow", help="Keep going as new events arrive.")]
+Group = Annotated[
+    str | None,
+    typer.Option("--group", metavar="NAME", help="Read as this group, in place of the target's own."),
+]
+
+
+def _check(target: str) -> None:
+    if not target.strip():
+        raise Failure("TARGET is empty")
+    if "://" not in target and target.lower().endswith((".csv", ".json", ".jsonl", ".ndjson")):
+        raise Failure(f"a path is a SQLite file: for JSON lines, run `redislimits export - >> {target}`")
+
+
+def export(
+    target: Target,
+    follow: Follow = False,
+    group: Group = None,
+    config: Config = None,
+    app: App = None,
+    redis: Redis = None,
+) -> None:
+    """Move the feed's events into SQL tables."""
+    _check(target)
+    with Source(config, app, redis).open(needs_server=True) as session, contextlib.ExitStack() as exits:
+        if session.policy.options.feed_for is None:
+            raise Failure(
+                'the feed is off: set feed_for, such as feed_for = "3d", in every replica\'s limits'
+            )
+        database = None if target == "-" else exits.enter_context(open_database(target, create=True))
+        sink: Sink = Tables(database) if database else Lines(sys.stdout)
+        if group is not None:
+            sink.group = identifier(group, "--group")
+        with showing(hidden=not database and sys.stdout.isatty()) as progress:
+            job = Export(session, sink, warn, progress)
+            if follow:
+                with contextlib.suppress(KeyboardInterrupt):
+                    job.follow()
+            else:
+                job.catch_up()
+        if database:
+            show(f"Exported {quantity(job.moved, 'events')} to {database.name} ({session.where()}).")
+    if job.has_gap:
+        raise Failure("the export is incomplete, because the feed had dropped events")
