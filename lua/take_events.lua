@@ -2,6 +2,7 @@
 -- Gives a group its next events from one stream: those left unacknowledged for too long, and then new ones.
 --
 -- Each call is a consumer of its own, "<time> <id>", so that the ledger's clock can tell when it is overdue.
+-- The ids of the calls that fill one `batch` start with its own, so that none takes another's events.
 -- The `groups` hash has how many of the stream's events each group has come past, as "past:<group>".
 local feed = require("lib.feed")
 local server = require("lib.server")
@@ -42,9 +43,10 @@ local function redeliver(call, key, consumer, events)
     local other = named(each)
     local since, id = string.match(other.name, "^(%d+) (.*)")
     local waited = math.max(other.idle, since and call.now - since or 0)
+    local is_overdue = waited >= request.redeliver_after and string.match(id or "", "^%x*") ~= request.batch
     if other.pending == 0 then
       redis_call("XGROUP", "DELCONSUMER", key, request.group, other.name)
-    elseif #events < request.limit and (waited >= request.redeliver_after or id == request.id) then
+    elseif #events < request.limit and (is_overdue or id == request.id) then
       is_gap = claim(key, request.group, consumer, other.name, request.limit, events) or is_gap
     end
     is_pending = is_pending or other.pending > 0

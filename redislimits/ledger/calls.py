@@ -182,6 +182,7 @@ class JoinFeed(TypedDict):
 
 class TakeEvents(TypedDict):
     id: str
+    batch: str  # which starts the id
     group: str
     limit: int
     redeliver_after: int

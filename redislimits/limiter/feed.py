@@ -102,7 +102,7 @@ class Feed:
         job = self._job(first) if is_split else self._job(first, other=keys.service(self._namespace))
         if not (yield from self._ledger.run(calls.JOIN_FEED, job, calls.JoinFeed(group=group.name))):
             streams, failure = yield from self._look(group)
-            tasks = [self._task(group, stream, 0, after, is_new=True) for stream in streams]
+            tasks = [self._task(group, stream, 0, after, new_id(), is_new=True) for stream in streams]
             yield from self._ledger.run_all(tasks)
             if failure := failure or next((task.error for task in tasks if task.error), None):
                 raise failure
@@ -111,10 +111,15 @@ class Feed:
         group.has_joined = True
 
     def _task(
-        self, group: _Group, stream: str, limit: int, after: int, is_new: bool = False
+        self, group: _Group, stream: str, limit: int, after: int, batch: str, is_new: bool = False
     ) -> Task[calls.Taken]:
         request = calls.TakeEvents(
-            id=new_id(), group=group.name, limit=limit, redeliver_after=after, is_new=is_new
+            id=f"{batch}.{new_id()}",
+            batch=batch,
+            group=group.name,
+            limit=limit,
+            redeliver_after=after,
+            is_new=is_new,
         )
         return Task(calls.TAKE_EVENTS, self._job(stream), request)
 
@@ -122,7 +127,7 @@ class Feed:
         """A node that is down holds up no other's events, but nothing is called empty without it."""
         events, gap, positions = list[Event](), False, dict[str, list[str]]()
         busy, group.busy = group.busy, deque()
-        failure, has_looked = None, False
+        failure, has_looked, batch = None, False, new_id()
         while len(events) < limit:
             if not has_looked and ((not busy and not events) or monotonic() > group.looked_at + _LOOK_AGAIN):
                 streams, failure = yield from self._look(group)
@@ -131,7 +136,7 @@ class Feed:
                 break
             wave = [busy.popleft() for _ in range(min(len(busy), limit - len(events), _STREAMS_AT_ONCE))]
             share = min(_PER_SCRIPT, (limit - len(events)) // len(wave))
-            tasks = [self._task(group, stream, share, after) for stream in wave]
+            tasks = [self._task(group, stream, share, after, batch) for stream in wave]
             yield from self._ledger.run_all(tasks)
             for stream, task in zip(wave, tasks, strict=True):
                 if task.error:

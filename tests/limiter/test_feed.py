@@ -192,3 +192,12 @@ def test_erasing_leaves_only_digests_of_grant_ids(make, backend):
     assert "secret" not in str(backend.dump())
     assert limiter.grant(500, id="pi_secret", user="anna").remaining_usd == 0
     assert [each.spent_usd for each in limiter.spending("anna2")] == [1, 0, 111]
+
+
+def test_a_batch_never_takes_its_own_events_again(build, server):
+    limiter = build(server.url, Total(usd=10), feed_for="3d")
+    for _ in range(600):  # more than one script takes
+        limiter.charge(usd="0.01", user="anna")
+    first, again = (list(limiter.events("books", redeliver_after="1ms")) for _ in range(2))
+    assert len({event.id for event in first}) == len(first) == 600
+    assert len({event.id for event in again}) == len(again) > 0
