@@ -84,6 +84,7 @@ def _write_log(path: Path, requests: list[tuple[timedelta, int, int]], hours: in
 
 def _measure(server: Server, requests: list[tuple[timedelta, int, int]], hours: int) -> dict[str, Run]:
     """The import fills the feed that is then exported."""
+    server.client.flushall()
     with tempfile.TemporaryDirectory() as name:
         directory = Path(name)
         _write_log(directory / "log.csv", requests, hours)
@@ -95,7 +96,6 @@ def _measure(server: Server, requests: list[tuple[timedelta, int, int]], hours: 
             "replay": _command(directory, "replay", "log.csv", "--config", "pace.toml", "--json"),
         }
         (exported,) = json.loads(_command(directory, "report", "books.db", "--json").output)
-    server.client.flushall()
     if exported["charges"] != len(requests) * hours:
         raise RuntimeError(f"{len(requests) * hours} rows were imported, but {exported['charges']} exported")
     return runs
@@ -106,6 +106,11 @@ def books_rows(server: Server, scale: float = 1) -> Iterator[tuple[str, str, str
     requests = _requests()[: max(20, int(TRACE_ROWS * scale))]
     size, source = len(requests), "trace" if TRACE.exists() else "made-up log"
     small, large = _measure(server, requests, 1), _measure(server, requests, 10)
+    sizes = [
+        server.client.memory_usage(f"books:{key}:{{0}}", samples=0) / (10 * size)
+        for key in ("feed", "imported")
+    ]
+    server.client.flushall()
     admitted = json.loads(small["replay"].output)["admitted"]
     yield f"`replay` of the {size:,}-row {source}", f"{small['replay'].seconds:.1f} s", "under 20 s"
     yield "Its turns and dollars admitted", f"{admitted['turns']:,}, ${admitted['usd']}", "16,063, $80.112575"
@@ -115,6 +120,7 @@ def books_rows(server: Server, scale: float = 1) -> Iterator[tuple[str, str, str
             f"{10 * size / large[name].seconds:,.0f}",
             target,
         )
+    yield "Bytes of an event in the feed, and of an imported row's mark", "{:.0f}, {:.0f}".format(*sizes), ""
     for name, one in small.items():
         ten = large[name]
         yield f"`{name}` at ten times the size: CPU time", f"{ten.cpu / one.cpu:.1f}x", "about 10x at most"

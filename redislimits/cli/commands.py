@@ -14,11 +14,15 @@ from redislimits.cli.check import check
 from redislimits.cli.demo import demo
 from redislimits.cli.doctor import doctor
 from redislimits.cli.erase import erase
+from redislimits.cli.export import export
 from redislimits.cli.grant import grant, revoke
 from redislimits.cli.history import history
+from redislimits.cli.importing import import_
 from redislimits.cli.key_list import list_keys
 from redislimits.cli.limit import limit
 from redislimits.cli.output import explain, warn
+from redislimits.cli.replay import replay
+from redislimits.cli.report import report
 from redislimits.cli.reset import reset
 from redislimits.cli.status import status
 from redislimits.cli.top import top
@@ -36,6 +40,10 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "revoke": revoke,
     "erase": erase,
     "keys": list_keys,
+    "export": export,
+    "report": report,
+    "import": import_,
+    "replay": replay,
     "check": check,
     "doctor": doctor,
 }

@@ -31,10 +31,12 @@ from redislimits.ledger.steps import Steps, T
 from redislimits.limiter import reading
 from redislimits.limiter.callers import Caller
 from redislimits.limiter.engine import Engine
+from redislimits.limiter.events import Events
 from redislimits.limiter.operator.settings import Setting, each_setting, stored_settings
 from redislimits.policy.calendar import to_datetime
 from redislimits.policy.policy import Policy, Spec
 from redislimits.policy.who import Scopes
+from redislimits.pricing import Pricer
 
 AnyLimiter = Limiter | AsyncLimiter
 
@@ -46,6 +48,10 @@ _SCAN_STEP = 2000
 
 def policy_of(limiter: AnyLimiter) -> Policy:
     return limiter._engine.policy
+
+
+def pricer_of(limiter: AnyLimiter) -> Pricer:
+    return limiter._engine.pricer
 
 
 def _caller(engine: Engine, subject: Subject, scopes: Collection[str]) -> Steps[Caller]:
@@ -68,7 +74,7 @@ class Session:
     """
 
     def __init__(self, limiter: AnyLimiter, url: str | None = None, options: tuple[str, ...] = ()) -> None:
-        self.policy, self.options = policy_of(limiter), options
+        self.policy, self.pricer, self.options = policy_of(limiter), pricer_of(limiter), options
         self.namespace = self.policy.options.namespace
         self._wire = wire = limiter._engine.ledger.wire
         self.in_memory = url.strip() == "memory://" if url else wire.embedded
@@ -119,7 +125,7 @@ class Session:
                 self._exits.callback(lambda: self._wait(limiter.close()))
             return self._limiters[exempts]
 
-    def _run(self, work: Callable[[Engine], Steps[T]], *, for_people: bool = True) -> T:
+    def run(self, work: Callable[[Engine], Steps[T]], *, for_people: bool = True) -> T:
         limiter = self._limiter(for_people=for_people)
         result: T = self._wait(limiter._wire.run(work(limiter._engine)))
         return result
@@ -139,7 +145,7 @@ class Session:
             asked = matching if model else engine.model_windows.all
             return spending, (yield from reading.dry_run(engine, caller, asked))
 
-        return self._run(work, for_people=subject.is_person)
+        return self.run(work, for_people=subject.is_person)
 
     def spendings(self, subjects: list[Subject], window: Spec) -> dict[int, Spending | Exception]:
         """Reads many subjects of one window together. The results are by position."""
@@ -154,12 +160,12 @@ class Session:
             read = yield from reading.spendings(engine, list(callers.values()), [window.subject])
             return found | dict(zip(callers, read, strict=True))
 
-        return self._run(work, for_people=window.owner == "user")
+        return self.run(work, for_people=window.owner == "user")
 
     def settings(self, owner: Subject) -> list[Setting]:
         """Those now in force for a user, an id of a custom scope, or the service."""
         key = Caller(self.policy, owner.user, None, owner.scopes, spends=False).subjects.get(owner.scope)
-        return each_setting(self._run(lambda engine: stored_settings(engine, key))) if key else []
+        return each_setting(self.run(lambda engine: stored_settings(engine, key))) if key else []
 
     def set_settings(self, owner: Subject, **changes: Any) -> UserSettings:
         limiter = self._limiter()
@@ -189,6 +195,18 @@ class Session:
 
     def history(self, user: str | None, chat: str | None, limit: int | None) -> list[JournalEntry]:
         return list(self._wait(self._limiter().history(user, chat=chat, limit=limit)))
+
+    def events(self, group: str, **options: Any) -> Events[Any]:
+        batch: Events[Any] = self._wait(self._limiter().events(group, **options))
+        return batch
+
+    def ack(self, batch: Events[Any]) -> None:
+        self._wait(batch.ack())
+
+    def is_empty(self) -> bool:
+        """Whether no subject has a key. The feed's streams do not count: a consumer makes those."""
+        scans = (self.scan(f"{self.namespace}:{{*", node, lambda count: None) for node in self.nodes())
+        return not any(found for scan in scans for found in scan)
 
     def has_keys(self, user: str | None) -> bool:
         home = keys.user(self.namespace, user)

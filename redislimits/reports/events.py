@@ -7,6 +7,7 @@ from decimal import Decimal
 from typing import Any
 
 from redislimits.errors import iso
+from redislimits.limiter.events import Event
 from redislimits.policy.amounts import to_micro
 from redislimits.reports.records import TOKEN_COUNTS, Change, Charge, Record
 
@@ -32,13 +33,13 @@ def _record(
     )  # fmt: skip
 
 
-def from_event(event: Any) -> Record:
+def from_event(event: Event) -> Record:
     data = event.data if event.type == "charge" else event.as_dict()["data"]
     whose = (event.user, event.chat, event.scopes)
     return _record(event.id, event.type, event.at, event._began or event.at, whose, data)
 
 
-def to_line(event: Any) -> str:
+def to_line(event: Event) -> str:
     fields = event.as_dict()
     if event._began not in (None, event.at):
         fields["began_at"] = iso(event._began)

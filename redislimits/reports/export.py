@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any, Protocol, TextIO
 
 from redislimits.errors import LedgerUnavailable, iso
+from redislimits.limiter.events import Event, Events
 from redislimits.reports import events
 from redislimits.reports.progress import Progress, unseen
 from redislimits.reports.records import Change, DatabaseUnavailable
@@ -20,15 +21,15 @@ _PAUSE = 2.0  # seconds between tries in an outage
 
 
 class Feed(Protocol):
-    def events(self, group: str, **options: Any) -> Any: ...
-    def ack(self, batch: Any) -> None: ...
+    def events(self, group: str, **options: Any) -> Events[Any]: ...
+    def ack(self, batch: Events[Any]) -> None: ...
     def now(self) -> datetime: ...
 
 
 class Sink(Protocol):
     group: str
 
-    def write(self, batch: Sequence[Any], gap: Change | None) -> int:
+    def write(self, batch: Sequence[Event], gap: Change | None) -> int:
         """Keep the events for good, and return how many of them were new."""
 
 
@@ -36,7 +37,7 @@ class Tables:
     def __init__(self, database: "Database") -> None:
         self._database, self.group = database, database.consumer_group
 
-    def write(self, batch: Sequence[Any], gap: Change | None) -> int:
+    def write(self, batch: Sequence[Event], gap: Change | None) -> int:
         if gap:
             self._database.add([gap])
         return self._database.add([events.from_event(event) for event in batch])
@@ -48,7 +49,7 @@ class Lines:
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
 
-    def write(self, batch: Sequence[Any], gap: Change | None) -> int:
+    def write(self, batch: Sequence[Event], gap: Change | None) -> int:
         lines = ([events.gap_line(gap)] if gap else []) + [events.to_line(event) for event in batch]
         self._stream.write("".join(f"{line}\n" for line in lines))
         self._stream.flush()
@@ -67,8 +68,8 @@ class Export:
     def __post_init__(self) -> None:
         self._advance = self.progress("Exporting", None)
 
-    def _move(self, **options: Any) -> Sequence[Any]:
-        batch: Any = self.feed.events(self.sink.group, limit=_BATCH, **options)
+    def _move(self, **options: Any) -> Events[Any]:
+        batch = self.feed.events(self.sink.group, limit=_BATCH, **options)
         now = self.feed.now()
         gap = Change(f"gap-{iso(now)}", "gap", now) if batch.gap else None
         if gap:
@@ -80,14 +81,14 @@ class Export:
             self.moved += self.sink.write(batch, gap)
             self.feed.ack(batch)
             self._advance(len(batch))
-        return list(batch)
+        return batch
 
     def catch_up(self) -> None:
         """Move what is in the feed now, and at once what a killed export left unacknowledged."""
         started = None
-        while batch := self._move(redeliver_after="1ms"):
+        while (batch := self._move(redeliver_after="1ms")) or batch.gap:
             started = started or self.feed.now()
-            if len(batch) < _BATCH and min(event.at for event in batch) > started:
+            if 0 < len(batch) < _BATCH and min(event.at for event in batch) > started:
                 return  # a busy feed is never empty
 
     def follow(self) -> None:

@@ -41,11 +41,12 @@ def configure(write, namespace, clock, monkeypatch):
 
     It and the commands are on `clock`, which starts on 20 October 2026.
     """
-    built, from_file = [], Limiter.from_file
-    monkeypatch.setattr(Limiter, "from_file", lambda path, **given: from_file(path, **given, clock=clock))
+    built, from_file, options = [], Limiter.from_file, {"clock": clock}
+    monkeypatch.setattr(Limiter, "from_file", lambda path, **given: from_file(path, **given, **options))
     clock.set("2026-10-20T12:00:00Z")
 
-    def configure(url, limits):
+    def configure(url, limits, **overrides):
+        options.update(overrides)
         write("limits.toml", f'redis = "{url}"\nnamespace = "{namespace}"\ntimeout = 10\n{limits}')
         built.append(Limiter.from_file("limits.toml"))
         return built[-1]
