@@ -143,7 +143,8 @@ def test_it_takes_only_a_limiter():
 def test_the_manuals_example_reports_to_the_global_provider():
     (example,) = re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)
     out = subprocess.check_output([sys.executable, "-c", example], text=True)
-    listed = set(re.findall(r"^\| `(redislimits\.[\w.]+)`", MANUAL.read_text(), re.MULTILINE))
+    table = MANUAL.read_text().partition("## Traces")[0]
+    listed = set(re.findall(r"^\| `(redislimits\.[\w.]+)`", table, re.MULTILINE))
     assert listed - set(re.findall(r'"name": "(.*)"', out)) == {
         "redislimits.refusals",
         "redislimits.unavailable",
