@@ -49,6 +49,10 @@ def show(*lines: Line) -> None:
     console().print(page(lines))
 
 
+def heading(title: str) -> None:
+    show("", styled(title, "bold underline"), "")
+
+
 def warn(message: str, label: str = "note") -> None:
     console(stderr=True).print(Text.assemble((f"{label}: ", "bold red"), plain(without_passwords(message))))
 

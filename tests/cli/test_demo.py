@@ -7,11 +7,21 @@ import sys
 
 import pytest
 
-from redislimits.cli import race
+from redislimits.cli.demo import race
 from tests.servers import free_port
 
 
 def check_story(out):
+    assert 0.95 < float(re.search(r"team .* \$(\S+) of \$1.00", out)[1]) <= 1
+    assert len(re.findall(r"team-1h \((?:reserve|exhausted)\)", out)) == 6
+    paid = re.findall(r"a turn costs \$0.10 +\$(\S+) +\$(\S+) .* \$(\S+)", out)
+    assert paid == [
+        ("0.10", "0.00", "0.00"),
+        ("0.10", "0.00", "0.00"),
+        ("0.05", "0.05", "0.25"),
+        ("0.00", "0.10", "0.15"),
+        ("0.00", "0.10", "0.05"),
+    ]
     spent, booked = re.search(r"spent (\S+), and the ledger booked (\S+)\.", out).groups()
     assert spent == booked != "$0.00"
     assert "Ceilings passed: 0 of 10" in out

@@ -1,21 +1,19 @@
-"""Runs the race and tells its story. Every figure about spend is read back from the ledger."""
+"""Runs the race of the replicas, and tells its story."""
 
 import json
-import secrets
 from collections import Counter
 from collections.abc import Callable
 from decimal import Decimal
 from http import HTTPStatus
-from typing import Annotated, Any
+from typing import Any
 
-import typer
 from rich.live import Live
 from rich.text import Text
 
 from redislimits import Limiter, Reading
+from redislimits.cli.demo.race import REPLICAS, ROUNDS, USERS, Outcome, replicas
 from redislimits.cli.key_list import keys_page, read_keys
-from redislimits.cli.output import Failure, Line, amount, columns, console, page, show, styled
-from redislimits.cli.race import REPLICAS, ROUNDS, USERS, Outcome, build_limiter, replicas
+from redislimits.cli.output import Failure, Line, amount, columns, console, heading, page, show, styled
 from redislimits.cli.session import Session
 from redislimits.cli.standing import Gauge
 from redislimits.cli.status_view import bar, ceiling_text
@@ -26,10 +24,6 @@ Board = dict[tuple[str, str], Gauge]  # by owner and window
 
 _FRAME = 0.1
 _EXAMPLE = "anna"
-
-
-def _heading(title: str) -> None:
-    show("", styled(title, "bold underline"), "")
 
 
 def _read_board(limiter: Limiter, policy: Policy) -> Board:
@@ -111,14 +105,14 @@ def _refusal(outcomes: list[Outcome]) -> None:
     refused = [(each.replica, each.refusal) for each in outcomes if each.user == _EXAMPLE and each.refusal]
     replica, refusal = max(refused, key=lambda each: each[1].retry_after or 0)
     response = refusal.response()
-    _heading(f"3. An answer that {_EXAMPLE} got from replica {replica}")
+    heading(f"5. An answer that {_EXAMPLE} got from replica {replica}")
     show(styled(f"  HTTP/1.1 {response.status} {HTTPStatus(response.status).phrase}", "bold red"))
     show(*(f"  {name}: {value}" for name, value in response.headers.items()), "")
     show(*(f"  {line}" for line in json.dumps(response.body, indent=2).splitlines()))
 
 
 def _keys(session: Session) -> None:
-    _heading(f"4. The keys of {_EXAMPLE} and of the service")
+    heading(f"6. The keys of {_EXAMPLE} and of the service")
     homes = keys.user(session.namespace, _EXAMPLE), keys.service(session.namespace)
     found = [key for home in homes for key in read_keys(session, home)]
     show(*(Text.assemble("  ", line) if line else "" for line in keys_page(session, found)), "")
@@ -129,28 +123,12 @@ def _keys(session: Session) -> None:
         show(f"Every key of this run starts with {session.namespace}: and expires by itself.")
 
 
-def demo(
-    redis: Annotated[
-        str, typer.Option("--redis", metavar="URL", help="Race processes on this server.")
-    ] = "memory://",
-) -> None:
-    """Watch agents and replicas race for budgets."""
-    redis = redis.strip()
-    namespace = f"demo-{secrets.token_hex(4)}"
-    with build_limiter(redis, namespace) as limiter, Session(limiter) as session:
-        limiter.spending(_EXAMPLE)  # a server that is down should be the only news
-        workers = "threads" if session.in_memory else "processes"
-        show(
-            styled(
-                f"{REPLICAS} replicas ({workers}) race chat turns on one ledger, at {session.server()}.",
-                "bold",
-            )
-        )
-        show("The model is scripted, so no API key is needed. Its tokens are charged at list prices.")
-        _heading(f"1. The windows fill, over {ROUNDS} rounds")
-        with replicas(limiter if session.in_memory else None, redis, namespace) as pipes:
-            outcomes, board = _race(limiter, session.policy, pipes)
-        _heading("2. Each user meets a different limit")
-        _tally(limiter, outcomes, board)
-        _refusal(outcomes)
-        _keys(session)
+def play(limiter: Limiter, session: Session, redis: str) -> None:
+    workers = "threads" if session.in_memory else "processes"
+    heading(f"3. Chat turns from {REPLICAS} replicas ({workers}) fill several windows")
+    with replicas(limiter if session.in_memory else None, redis, session.namespace) as pipes:
+        outcomes, board = _race(limiter, session.policy, pipes)
+    heading("4. Each user meets a different limit")
+    _tally(limiter, outcomes, board)
+    _refusal(outcomes)
+    _keys(session)
