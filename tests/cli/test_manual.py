@@ -17,7 +17,8 @@ EXAMPLE = re.compile(r"^\$ redislimits (.*)\n((?:(?!\$ |```).*\n)*)", re.MULTILI
 @pytest.fixture
 def morning(needs_server, tmp_path, monkeypatch, clock):
     """The ledger that the manual describes, with the commands on its clock."""
-    shutil.copy(ROOT / "examples/limits.toml", tmp_path)
+    for name in "limits.toml", "plans.toml":
+        shutil.copy(ROOT / "examples" / name, tmp_path)
     from_file = Limiter.from_file
     monkeypatch.setattr(Limiter, "from_file", lambda path, **given: from_file(path, **given, clock=clock))
     with (
@@ -36,6 +37,9 @@ def morning(needs_server, tmp_path, monkeypatch, clock):
             with limiter.turn(user, "c1", model="gpt-4o") as turn:
                 turn.record(Usage(tokens, 800))
             clock.advance("12m")
+        with Limiter.from_file("plans.toml", redis=server.url, timeout=10) as shop:
+            for model, usd in ("gpt-4o", 17), ("gpt-5", 3):
+                shop.charge(usd=usd, model=model, user="dora", scopes={"org": "acme"})
         yield
 
 

@@ -1,0 +1,46 @@
+"""The product that docs/plans.md builds, with its webhook behind a real route."""
+
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from fastapi import FastAPI
+from fastapi.testclient import TestClient
+
+from redislimits import LimitExceeded
+from redislimits.web import install
+from tests.docs.pages import run_python
+
+
+def test_the_plans_page(own_server):
+    page = run_python("docs/plans.md", own_server.url)
+    limiter, answer, balance = page["limiter"], page["answer"], page["balance"]
+    app, now = FastAPI(), datetime.now(UTC)
+    install(app)
+
+    @app.post("/payments")
+    def webhook(event: dict):
+        page["on_payment"](event | {"paid_at": now})
+
+    def send(kind, payment):
+        event = {"type": kind, "payment": payment, "account": "acme", "usd": "12.50"}
+        return TestClient(app).post("/payments", json=event).status_code
+
+    with limiter:
+        assert limiter.spending(scopes={"account": "acme"})["plan"].start.day == 12
+        with pytest.raises(LimitExceeded, match="paused"):
+            answer("cleo", "acme", 1)
+
+        assert [send("disputed", "late"), send("paid", "late"), balance("acme")] == [200, 200, 0]
+        assert [send("paid", "pay_3"), send("paid", "pay_3"), balance("acme")] == [200, 200, 12.5]
+        (grant,) = limiter.grants(scopes={"account": "acme"})
+        assert abs(grant.expires_at - now - timedelta(days=365)) < timedelta(seconds=1)
+
+        answer("dora", "acme", 395)  # the team's credits pay past its plan, but not past her own window
+        assert balance("acme") == 7.5
+        with pytest.raises(LimitExceeded, match="5h"):
+            answer("dora", "acme", 1)
+        answer("emil", "acme", 1)
+        assert balance("acme") == 6.5
+
+        own_server.stop()
+        assert send("paid", "pay_4") == 503
