@@ -54,6 +54,11 @@ def pricer_of(limiter: AnyLimiter) -> Pricer:
     return limiter._engine.pricer
 
 
+def spent_in(spending: Spending, window: Spec, unit: str) -> int:
+    """In the ledger's units, for ranking: making every subject's readings is slow."""
+    return next(int(getattr(each.row, unit)) for each in spending._rows if each.spec.id == window.id)
+
+
 def _caller(engine: Engine, subject: Subject, scopes: Collection[str]) -> Steps[Caller]:
     """With only these scopes, so that an operator who names no user does not stand for the anonymous one."""
     caller = Caller(engine.policy, subject.user, subject.chat, subject.scopes, spends=False)

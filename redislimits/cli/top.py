@@ -6,11 +6,11 @@ from dataclasses import asdict
 from itertools import islice
 from typing import Any, NamedTuple
 
-from redislimits import Reading
+from redislimits import Reading, Spending
 from redislimits.cli.options import App, Config, Json, Redis, Rows, UnitName, Window, unit_named
 from redislimits.cli.output import Failure, Line, columns, explain, show, show_json
 from redislimits.cli.scanning import scan
-from redislimits.cli.session import Session
+from redislimits.cli.session import Session, spent_in
 from redislimits.cli.source import Source
 from redislimits.cli.standing import Gauge
 from redislimits.cli.status_view import bar, ceiling_text, spent_text
@@ -34,15 +34,21 @@ class Spender(NamedTuple):
 
 
 def _subject(namespace: str, window: Spec, key: str) -> Subject | None:
-    suffix = keys.for_models("", window.id) if window.models else ""
-    if not key.endswith(suffix):
-        return None
-    scope, subject_id, chat = keys.subject_of(namespace, key.removesuffix(suffix)) or (None, None, None)
+    scope, subject_id, chat = keys.subject_of(namespace, key) or (None, None, None)
     if scope != window.scope:
         return None
     if scope in ("user", "chat"):
         return Subject(subject_id, subject_id is None, chat)
     return Subject(scopes={scope: subject_id} if subject_id else {})
+
+
+def _subjects(session: Session, window: Spec) -> Iterator[Subject]:
+    """Those that have a hash in which this window may be counted."""
+    suffix = keys.for_models("", window.id) if window.models else ""
+    for batch in scan(session, f"{session.namespace}:{{", suffix if window.scope == "chat" else "}" + suffix):
+        yield from filter(
+            None, (_subject(session.namespace, window, key.removesuffix(suffix)) for key in batch)
+        )
 
 
 def heaviest(
@@ -51,21 +57,19 @@ def heaviest(
     """Also returns the subjects that could not be read: one bad key should not hide all the others."""
     unread = []
 
-    def spenders() -> Iterator[Spender]:
-        found = (key for batch in scan(session, f"{session.namespace}:{{") for key in batch)
-        subjects = filter(None, (_subject(session.namespace, window, key) for key in found))
+    def spenders() -> Iterator[tuple[int, Subject, Spending]]:
+        subjects = _subjects(session, window)
         while some := list(islice(subjects, _AT_ONCE)):
             for index, spending in session.spendings(some, window).items():
                 if isinstance(spending, Exception):
                     unread.append((some[index], spending))
-                else:
-                    yield Spender(some[index], spending[window.id], spending.blocked)
+                elif spent := spent_in(spending, window, unit):
+                    yield spent, some[index], spending
 
-    def spent(spender: Spender) -> Any:
-        return Gauge.of(spender.reading, unit).spent
-
-    ranked = heapq.nsmallest(count, filter(spent, spenders()), lambda each: (-spent(each), str(each.subject)))
-    return ranked, unread
+    ranked = heapq.nsmallest(count, spenders(), lambda each: (-each[0], str(each[1])))
+    return [
+        Spender(subject, spending[window.id], spending.blocked) for _, subject, spending in ranked
+    ], unread
 
 
 def top_page(session: Session, window: Spec, unit: Unit, spenders: list[Spender]) -> list[Line]:
