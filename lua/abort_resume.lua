@@ -13,6 +13,9 @@ return function(call)
     local hold = subject.own
     if hold and hold.resumed and hold.resumed.by == call.request.receipt then
       local detached, usd, tokens = hold.resumed.from, taking.covered(hold)
+      if hold.resumed.afresh then
+        require("lib.holds.refunds").uses(subject, hold)
+      end
       hold.detached, hold.resumed = detached, nil
       taking.hold(call, subject, hold, usd, tokens, math.max(0, detached and detached.ends - call.now or 0))
     end

@@ -5,14 +5,6 @@ local renewing = require("lib.holds.renewing")
 local subjects = require("lib.subjects")
 local taking = require("lib.holds.taking")
 
--- A model's window was held for a reservation that another hash slot then refused.
-local function release(call, subject)
-  if subject.own then
-    holds.delete(subject.holds, call.request.id, subject.own)
-    require("lib.holds.refunds").message(subject, subject.own, call.now)
-  end
-end
-
 local function renew(call, subject, hold, share)
   local usd, tokens = share.usd, share.tokens
   if call.request.keep then -- a reservation is on its way, and may be here already
@@ -36,7 +28,7 @@ return function(call)
         was_lost = 1
       end
       if share.release then
-        release(call, subject)
+        renewing.release(call, subject)
       elseif subject.own or call.now - hold.began < holds.LATE_SETTLE then -- or else it may have been billed
         renew(call, subject, hold, share)
       end

@@ -10,9 +10,11 @@ return function(call)
     return answer
   end
   for _, subject in ipairs(call.subjects) do
-    local hold = renewing.hold_of(call, subject)
-    if renewing.is_latest(call, hold) then
-      local request, share = call.request, subjects.share(call, subject)
+    local request, hold, share = call.request, renewing.hold_of(call, subject), subjects.share(call, subject)
+    local is_latest = renewing.is_latest(call, hold)
+    if is_latest and share.release then
+      renewing.release(call, subject)
+    elseif is_latest then
       renewing.save(call, subject, hold)
       hold.detached, hold.resumed = { ticket = request.ticket, ends = call.now + request.lease }, nil
       taking.hold(call, subject, hold, share.usd or 0, share.tokens, request.lease)

@@ -15,7 +15,7 @@ return function(call)
     return answer
   end
   local verdict = admission.decide(call, takes_message, false)
-  answer = admission.unswept(call, verdict) or not verdict.fits and admission.refusal(call, verdict)
+  answer = admission.turn_away(call, verdict)
   if answer then
     return answer
   end

@@ -1,6 +1,6 @@
 #!lua
 -- Takes over a detached turn, if its hold still waits for this ticket. The request's `receipt` names this
--- resume, and the hold is then `resumed`: { by, from }.
+-- resume, and the hold is then `resumed`: { by, from, afresh }.
 -- A turn whose lease lapsed is admitted afresh, with no message.
 local admission = require("lib.admission")
 local holds = require("lib.holds")
@@ -37,16 +37,18 @@ return function(call)
   for _, subject in ipairs(call.subjects) do
     has_lapsed = has_lapsed or not subject.own or subject.own.lapsed
   end
-  if has_lapsed then
-    local verdict = admission.decide(call, no_message, not first or first.lapsed)
-    local answer = admission.unswept(call, verdict) or not verdict.fits and admission.refusal(call, verdict)
+  if has_lapsed or request.refused then
+    local answer = admission.turn_away(call, admission.decide(call, no_message, not first or first.lapsed))
     if answer then
       return answer
     end
   end
   for _, subject in ipairs(call.subjects) do
     local hold = renewing.hold_of(call, subject)
-    hold.detached, hold.resumed = nil, { by = request.receipt, from = hold.detached }
+    hold.detached, hold.resumed = nil, { by = request.receipt, from = hold.detached, afresh = has_lapsed }
+    if has_lapsed then
+      taking.enter_again(call, subject, hold)
+    end
     taking.hold(call, subject, hold, admission.amounts(call, subject))
   end
   return { "admitted", renewing.close(call), first and first.began or call.now, false, 0, false }

@@ -106,18 +106,36 @@ function admission.decide(call, takes_message, starts)
   return { fits = fits, busy = busy, cap = cap, left = left, lower_bound = lower_bound }
 end
 
--- Lapsed holds count until they are swept, and they must not decide anything. Returns the answer that
--- asks the client to have them swept first, if they might have.
-function admission.unswept(call, verdict)
-  local output = call.request.output
-  if call.unswept and not call.blocked and (not verdict.fits or output and verdict.cap < output.most) then
-    return { "unswept", call.unswept }
-  end
-end
-
 function admission.refusal(call, verdict, owner)
   local readings = require("lib.readings").of(call, true)
   return { "refused", subjects.close(call, owner), readings, verdict.busy and 1 or 0 }
+end
+
+-- Even a refused request opens a period that has debt to pay.
+local function open_indebted(call)
+  for _, subject in ipairs(call.subjects) do
+    for _, window in ipairs(subject.windows) do
+      local kind = windows.kinds[window.kind]
+      local state = window.carry and select(5, kind.spent(subject, window, call.now))
+      if state and require("lib.debt").is_involved(state) then
+        kind.enter(subject, window, call.now, 0)
+      end
+    end
+  end
+end
+
+-- The answer to a request that is not to go ahead, if any. One that another hash slot has `refused` only
+-- reads. Lapsed holds count until they are swept, so where they might decide, the client has that done first.
+function admission.turn_away(call, verdict, owner)
+  local request, output = call.request, call.request.output
+  if call.unswept and not call.blocked and (not verdict.fits or output and verdict.cap < output.most) then
+    return { "unswept", call.unswept }
+  elseif request.dry_run then
+    return admission.refusal(call, verdict)
+  elseif request.refused or not verdict.fits then
+    open_indebted(call)
+    return admission.refusal(call, verdict, owner)
+  end
 end
 
 return admission

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
-from redislimits.errors import LedgerUnavailable, LimitExceeded, TurnClosed
+from redislimits.errors import LedgerUnavailable, TurnClosed
 from redislimits.ledger import calls
 from redislimits.ledger.calls import Admitted, Closed, Decision, Operation, Refused
 from redislimits.ledger.plans import Partition
@@ -13,7 +13,7 @@ from redislimits.limiter.callers import Caller
 from redislimits.limiter.engine import Engine, answer_of
 from redislimits.limiter.runtime import Runtime
 from redislimits.limiter.writes import Write
-from redislimits.policy.readings import refusal
+from redislimits.policy.readings import Answer, refusal
 
 
 class Admission(NamedTuple):
@@ -74,7 +74,9 @@ def ask_all(
     if isinstance(reply, Closed):
         raise TurnClosed("the ledger no longer has this turn waiting: it has ended, or was resumed elsewhere")
     later = partitions[len(replies) + 1 :]  # those before it had room
-    raise (yield from _refusal(engine, caller, request, partition, reply, later))
+    answers = [answer_of(partition, reply.readings)]
+    answers += yield from _read_others(engine, caller, operation, request, later)
+    raise refusal(engine.policy, answers, reply.busy)
 
 
 def _narrowed(request: Any, replies: list[Admitted], is_last: bool) -> Any:
@@ -108,17 +110,17 @@ def _admission(
     )
 
 
-def _refusal(
-    engine: Engine, caller: Caller, request: Any, refuser: Partition, refused: Refused, later: list[Partition]
-) -> Steps[LimitExceeded]:
+def _read_others(
+    engine: Engine, caller: Caller, operation: Operation[Any, Decision], request: Any, later: list[Partition]
+) -> Steps[list[Answer]]:
     """Reads the slots that were not asked: the wait must be true of every window."""
-    answers = [answer_of(refuser, refused.readings)]
+    answers = []
     for partition in later:
         try:
-            reply = yield from engine.ledger.run(calls.ADMIT, partition, request | {"refused": True})
+            reply = yield from engine.ledger.run(operation, partition, request | {"refused": True})
         except LedgerUnavailable:
             break  # the refusal stands, whatever that slot would say
         if isinstance(reply, Refused):
             engine.announce(caller, partition, reply.crossings)
             answers.append(answer_of(partition, reply.readings))
-    return refusal(engine.policy, answers, refused.busy)
+    return answers

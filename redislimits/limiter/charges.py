@@ -27,14 +27,15 @@ def write_of(
     operation: Operation[Book, Booked],
     request: Book,
     spend: Spend,
+    named: Collection[str] = (),
     held_in: Collection[str] = (),
 ) -> Write:
-    """`held_in` has the windows for some models in which a turn may have a hold."""
+    """Of the windows for some models, a turn has `named` some, and may have a hold in those of `held_in`."""
     request["spend"] = spend.entries()
     if not engine.model_windows.all:
         return Write(engine, caller, operation, request)
-    involved = spend.windows.union(held_in)
-    for_models = involved if request.get("quiet") else engine.model_windows.all
+    involved = spend.windows.union(named)
+    for_models = involved.union(held_in) if request.get("quiet") else engine.model_windows.all
     request["shares"] = {
         window: {"spend": spend.entries(window), "message": "message" in request and window in involved}
         for window in for_models

@@ -65,6 +65,7 @@ def _ticket(turn: BaseTurn, nonce: str) -> Ticket:
         scopes=caller.scopes,
         tags=caller.tags,
         model=turn.model,
+        asked=recording.spend.asked,
         provider=recording.spend.provider,
         max_output_tokens=turn.max_output_tokens,
         prompt_tokens=terms.prompt_tokens,
@@ -108,6 +109,7 @@ def _rebuilt(
         ticket.unread,
         ticket.made_calls,
     )
+    recording.spend.asked = ticket.asked
     for step in ticket.steps:
         recording.spend.add(step)
     return turn
@@ -141,4 +143,5 @@ def _take_over(turn: BaseTurn, ticket: Ticket) -> Steps[None]:
 
     shares = {window: share(window) for window in for_models}
     request = {**hold.next_request(turn.id), **share(None), **resuming, "no_message": True, "shares": shares}
-    yield from ask_all(turn._runtime, turn._caller, for_models, calls.RESUME, request, abort)
+    admission = yield from ask_all(turn._runtime, turn._caller, for_models, calls.RESUME, request, abort)
+    hold.began = admission.began  # which is now, if it was admitted afresh

@@ -118,7 +118,7 @@ class Spend:
         )
         if usage is None:
             return Step(kind, model, provider, windows, 0, dollars(usd))
-        asked = asked or self.model
+        asked = asked or self.model or self.asked
         name, unknown = model or usage.model or asked, False
         provider = self.seller(name, provider)
         if usd is None and self._pricer:

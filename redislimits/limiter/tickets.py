@@ -23,6 +23,7 @@ class Ticket(NamedTuple):
     scopes: dict[str, Id | None]
     tags: dict[str, str]
     model: str | None
+    asked: str | None  # the model that the turn named last
     provider: str | None
     max_output_tokens: int | None
     prompt_tokens: int

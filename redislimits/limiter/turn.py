@@ -396,7 +396,9 @@ class BaseTurn:
             request["message"] = True
         if quiet:
             request["quiet"] = True
-        write = write_of(engine, caller, operation, request, spend, self._hold.windows)
+        write = write_of(
+            engine, caller, operation, request, spend, self._hold.reserved_in, self._hold.windows
+        )
         if (yield from self._runtime.booker.book(write)):
             for_model = engine.model_windows.of(self.model)
             if quiet:

@@ -1,6 +1,8 @@
 """Cases that the state machines found, cut down to plain examples."""
 
+from datetime import UTC, date, datetime
 from decimal import Decimal
+from functools import partial
 
 import pytest
 
@@ -206,3 +208,115 @@ def test_a_turn_days_late_does_not_announce_its_ended_window_again(server, build
     turn.settle()
     limiter.close()
     assert len(events) == 1
+
+
+@pytest.mark.parametrize("window", [Calendar("day", tokens=10), FirstUse("5h", tokens=10)])
+def test_a_turn_that_is_admitted_afresh_spends_in_the_period_that_admitted_it(make, clock, window):
+    limiter = make(window)
+    ticket = limiter.begin("anna").detach()
+    clock.advance("3d")
+    turn = limiter.resume(ticket)
+    turn.record(Usage(10))
+    assert turn.settle().state == "exhausted"
+
+
+def test_a_turn_that_is_admitted_afresh_cannot_spend_credits_that_expired_in_the_queue(make, clock):
+    limiter = make(Total(usd=1, credits=True))
+    limiter.grant(5, id="trial", user="anna", expires_at=datetime(2026, 1, 2, tzinfo=UTC))
+    ticket = limiter.begin("anna").detach()
+    clock.advance("3d")
+    turn = limiter.resume(ticket)
+    turn.record(usd=3)
+    spending = turn.settle()
+    assert (spending["total"].spent_usd, spending.credit_usd) == (3, 0)
+
+
+def test_a_turn_that_is_admitted_afresh_is_refunded_in_the_period_that_it_took_from(make, clock):
+    limiter = make(Calendar("day", tokens=99, messages=9), Total(tokens=99, messages=9))
+    turn = limiter.begin("anna", prompt=prompt(5))
+    clock.advance("1h")
+    assert limiter.spending("anna")["day"].spent_tokens == 5
+    ticket = turn.detach()
+    clock.advance("1d")
+    with limiter.turn("anna") as other:
+        other.record(Usage(7))
+    spending = limiter.resume(ticket).cancel()
+    assert [(each.spent_tokens, each.spent_messages) for each in spending] == [(7, 1), (7, 1)]
+
+
+@pytest.mark.parametrize("asks", ["reserve", "resume"])
+def test_any_refusal_opens_a_window_that_has_debt_to_pay(make, clock, asks):
+    limiter = make(FirstUse("10m", tokens=10, carry_overrun=True))
+    turn = limiter.begin("anna")
+    ask = turn.reserve if asks == "reserve" else partial(limiter.resume, turn.detach("1m"))
+    limiter.charge(Usage(25), user="anna")
+    clock.advance("10m")
+    with pytest.raises(LimitExceeded) as refusal:
+        ask()
+    clock.advance(f"{refusal.value.retry_after:.0f}s")
+    ask()
+    assert limiter.spending("anna")["10m"].carried_tokens == 5
+
+
+@pytest.mark.parametrize("asks", ["reserve", "resume"])
+def test_the_wait_of_a_running_turn_is_true_of_every_slot(cluster, build, clock, asks):
+    windows = Calendar("day", tokens=10), Calendar("month", tokens=10, scope="service")
+    limiter = build(cluster.url, *windows, turn=LEASE)
+    turn = limiter.begin("anna")
+    ask = turn.reserve if asks == "reserve" else partial(limiter.resume, turn.detach("1m"))
+    limiter.charge(Usage(10), user="anna")
+    clock.advance("1m")
+    with pytest.raises(LimitExceeded) as refusal:
+        ask()
+    assert refusal.value.window_id == "service-month"
+
+
+@pytest.mark.parametrize("window_limit", [{"messages": 3}, {"tokens": 99}])
+def test_a_reserve_that_another_slot_refuses_leaves_the_models_window_alone(cluster, build, window_limit):
+    windows = FirstUse("5h", id="m", models=["m"], **window_limit), Total(tokens=10, scope="service")
+    turn = build(cluster.url, *windows, turn=LEASE).begin("anna")
+    with pytest.raises(LimitExceeded):
+        turn.reserve(tokens=11, model="m")
+    turn.record(Usage(1))
+    reading = turn.settle()["m"]
+    assert (reading.spent_messages, reading.start) == (0, None)
+
+
+def test_a_reset_books_lapsed_holds_under_the_anchors_of_the_other_windows(make, clock):
+    anchors = {"anna": None}
+    month = Calendar("month", usd=1, credits=True, anchor=lambda who: anchors[who.user])
+    limiter = make(month, Rolling("5h", usd=9))
+    limiter.grant(5, id="pack", user="anna")
+    limiter.charge(usd=1, user="anna")
+    turn = limiter.begin("anna")
+    turn.record(usd=1)
+    turn.checkpoint()
+    clock.advance("2d")
+    anchors["anna"] = date(2026, 1, 2)
+    limiter.reset_window("5h", user="anna")
+    spending = limiter.spending("anna")
+    assert (spending["month"].spent_usd, spending.credit_usd) == (1, 5)
+
+
+def test_a_cancel_takes_nothing_from_a_period_that_a_new_anchor_began(make, clock):
+    anchors = {"anna": None}
+    limiter = make(Calendar("month", tokens=99, messages=9, anchor=lambda who: anchors[who.user]))
+    clock.advance("9d")
+    turn = limiter.begin("anna", prompt=prompt(5))
+    clock.advance("1h")
+    assert limiter.spending("anna")["month"].spent_tokens == 5
+    anchors["anna"] = date(2026, 1, 5)
+    with limiter.turn("anna") as other:
+        other.record(Usage(7))
+    reading = turn.cancel()["month"]
+    assert (reading.spent_tokens, reading.spent_messages) == (7, 1)
+
+
+def test_a_step_of_a_turn_with_no_model_is_priced_as_its_reserve_said_even_after_a_handover(make):
+    limiter = make(Total(usd=1, id="m", models=["m"]))
+    turn = limiter.begin("anna")
+    turn.reserve(model="m", max_output_tokens=100)
+    turn = limiter.resume(turn.detach())
+    turn.record(Usage(3, 4))
+    reading = turn.settle()["m"]
+    assert (reading.spent_usd, reading.cost_unknown) == (Decimal("0.000007"), False)

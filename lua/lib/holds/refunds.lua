@@ -16,16 +16,17 @@ function refunds.message(subject, hold, now)
   if not hold.message then
     return
   end
-  for name, terms in pairs(hold.periods) do
+  local taken = hold.first or hold
+  for name, terms in pairs(taken.periods) do
     local window, state = windows.named(subject, name), subject.hash.groups[name] or {}
-    local began = terms.began or hold.began
+    local began = terms.began or taken.began
     if window and windows.kinds[window.kind].covers(state, window, began, now)
       and state.resets == terms.resets and (began >= (state.starts or began) or state.starts > now) then
       counters.edit(subject.hash, name).messages = math.max(0, (state.messages or 0) - 1)
     end
   end
   local notes, key = subject.hash.groups.log, subject.returned_key
-  if hold.width and notes and notes.width and hold.began > now - notes.width
+  if hold.width and notes and notes.width and taken.began > now - notes.width
     and hold.message <= subject.log.head.messages then
     redis_call("ZADD", key, text(hold.message), text(hold.message))
     redis_call("ZREMRANGEBYRANK", key, "0", text(-MOST_RETURNED - 1))
@@ -53,15 +54,16 @@ end
 -- Takes back what the hold's lapses billed.
 function refunds.estimate(call, subject, hold)
   local billed, notes, now, id = hold.billed, subject.hash.groups.log, call.now, call.request.id
+  local under = billed.under or hold -- see taking.enter_again
   local amounts = { -- not -x, which would write a zero as -0
     usd = 0 - billed.usd, tokens = 0 - billed.tokens, messages = 0, unknown = 0 - billed.unknown,
   }
   if billed.payments and subject.credits then
     require("lib.credits.paying").refund(subject.credits, billed.payments)
     amounts.paid = 0 - (billed.credit or 0)
-    amounts.credit = hold.credit.logged and amounts.paid
+    amounts.credit = under.credit.logged and amounts.paid
   end
-  booking.to_periods(subject, hold, amounts, now, billed.settled or now, now, function(name, terms)
+  booking.to_periods(subject, under, amounts, now, billed.settled or now, now, function(name, terms)
     return terms.billed_after == ((subject.hash.groups[name] or {}).resets or 0)
   end)
   if hold.width and notes and notes.width and billed.at and billed.at > now - notes.width then

@@ -39,6 +39,16 @@ function renewing.save(call, subject, hold)
   hold.spend, hold.serial, hold.detached = subjects.share(call, subject).spend, call.request.serial, nil
 end
 
+-- A model's window was held for a reservation that another hash slot then refused.
+function renewing.release(call, subject)
+  local hold, refunds = subject.own, require("lib.holds.refunds")
+  if hold then
+    require("lib.holds").delete(subject.holds, call.request.id, hold)
+    refunds.message(subject, hold, call.now)
+    refunds.uses(subject, hold)
+  end
+end
+
 function renewing.close(call)
   return subjects.close(call, call.has_lapses and call.request.id .. "#" .. call.request.serial)
 end

@@ -3,6 +3,7 @@
 --   usd, tokens, spend, serial  what is held, and the last checkpoint with its number
 --   periods, width              the terms of each window with periods, and the widest rolling window
 --   message                     set if its admission took one: to its running number, where there is a log
+--   first                       the began, periods and credit of that admission, if there was a later one
 --   slot                        it counts against max_concurrent
 --   cap                         the output tokens that its admission granted
 --   credit, paid_elsewhere      see lib/credits/paying.lua; or another subject has the turn's credits
@@ -47,6 +48,17 @@ function taking.enter(call, subject, takes_message)
   end
   hold.message, subject.extend = message, true
   return hold
+end
+
+-- A turn that is admitted afresh spends in the periods of now. A refund goes to those that it took from.
+function taking.enter_again(call, subject, hold)
+  local before = { began = hold.began, periods = hold.periods, credit = hold.credit }
+  local new = taking.enter(call, subject)
+  hold.first = hold.first or hold.message and before
+  if hold.billed then
+    hold.billed.under = hold.billed.under or before
+  end
+  hold.began, hold.periods, hold.credit, hold.width = new.began, new.periods, new.credit, new.width
 end
 
 -- What would be remembered of a turn that has no hold here: it began in an outage, or lost its hold.

@@ -32,6 +32,9 @@ function calendar.start(new, old, window, _, now)
     if window.adrift and old.ends then
       new.starts = math.max(new.starts, math.min(old.ends, now))
     end
+    if old.ends and old.ends > new.starts then -- an anchor cut it short, so refunds treat it as reset
+      new.resets = (new.resets or 0) + 1
+    end
     return old.ends and math.max(0, math.floor((new.starts - old.ends) / window.width + 0.5)) or 0
   end
 end

@@ -16,7 +16,7 @@ def reset_window(
     window = engine.policy.window(window_id)
     caller = Caller(engine.policy, user, chat, scopes, spends=False)
     subject_key(caller, window.scope, f"window {window_id!r} is")
-    if window.shape.anchor:
+    if any(each.subject == window.subject for each in engine.policy.anchored):  # lapses may be booked there
         with contextlib.suppress(Exception):  # it is logged, and the stored period's bounds then stand
             yield from engine.look_up_ceilings(caller)
     subjects = {window.subject: caller.subjects_with([window.subject])[window.subject]}
