@@ -12,7 +12,7 @@ _ROUTES = {
     "completions": r"/completions$",
     "responses": r"/responses$",
     "embeddings": r"/embeddings$",
-    "messages": r"/v1/messages$",
+    "messages": r"/v1/messages$|:(rawPredict|streamRawPredict)$",
     "gemini": r":(generateContent|streamGenerateContent)$",
     "gemini-embeddings": r":(embedContent|batchEmbedContents)$",
 }

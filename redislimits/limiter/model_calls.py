@@ -21,6 +21,9 @@ class OpenCall:
         """What it costs if it ends in this way now, and its usage if that is known."""
         call, spend = self._call, self._blank.empty()
         if outcome in (Outcome.ANSWERED, Outcome.STOPPED):
+            if not call.has_reply:
+                spend.add(spend.price(Usage(call.prompt_tokens), None, None, None, call.kind, estimated=True))
+                return spend, None
             with suppress(ValueError):  # past what one charge can be, so not to be believed
                 usage = call.usage(outcome is Outcome.ANSWERED)
                 spend.record(usage, None, None, None, call.kind, call.prompt_tokens)

@@ -69,6 +69,10 @@ class ModelCall:
         self._whole = usage
         self.on_reply(usage)
 
+    @property
+    def has_reply(self) -> bool:
+        return self._whole is not None or self.meter.seen
+
     def usage(self, finished: bool) -> Usage:
         """The usage so far. Raises `ValueError` if that is past what one charge can be."""
         return self._whole or self.meter.result(finished)[0]

@@ -22,6 +22,7 @@ log = logging.getLogger("redislimits")
 Exchanging: TypeAlias = Generator[Any, Any, Any]
 
 _NOT_SENT = ("ConnectError", "ConnectTimeout", "PoolTimeout", "ProxyError", "UnsupportedProtocol")
+_FRAMING = (b"content-length", b"transfer-encoding")
 _COMPRESSIONS = ("gzip", "deflate", "br", "zstd")
 
 
@@ -155,13 +156,13 @@ class _Permitted:
 
     def _send(self) -> Exchanging:
         httpx, original = self.meter.httpx, self.request
-        headers = original.headers.copy()
-        for name in ("content-length", "transfer-encoding"):
-            headers.pop(name, None)
         content = self.asked.content(self.permit, self._hide_usage)
+        headers = [header for header in original.headers.raw if header[0].lower() not in _FRAMING]
+        headers.append((b"Content-Length", b"%d" % len(content)))
         # A copy, so that a redirect or a retry starts from what the caller asked for.
-        request = httpx.Request("POST", original.url, headers=headers, content=content)
+        request = httpx.Request("POST", original.url, headers=headers, stream=httpx.ByteStream(content))
         request.extensions = original.extensions
+        request.read()
         was_sent = self.link.watch(request)
         try:
             return (yield self.link.send(request))

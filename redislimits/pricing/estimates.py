@@ -121,7 +121,7 @@ class Tally:
                 self._add_json(value)
             elif name in _REQUEST_SETTINGS:
                 self.add_request(view(value))
-            elif name == "requests" and isinstance(value, list):  # Gemini's batch of embeddings
+            elif name in ("requests", "instances") and isinstance(value, list):  # Google's embeddings
                 self.add(value)
 
     def _add_json(self, value: object) -> None:

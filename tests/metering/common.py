@@ -57,7 +57,9 @@ class App:
 
     def client(self, **options):
         make = self.limiter.http_client if self.pairing == "blocking" else self.limiter.async_http_client
-        self._clients.append(make(base_url=self.provider.url, **options))
+        self._clients.append(
+            make(base_url=self.provider.url, verify=False, **options)
+        )  # loads no certificates
         return self._clients[-1]
 
     @property

@@ -285,3 +285,43 @@ def test_a_missing_extra_names_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "httpx2", None)
     with pytest.raises(ImportError, match=r"pip install 'redislimits\[http\]'"):
         Limiter("memory://").http_client()
+
+
+@pytest.mark.parametrize(
+    ("ending", "body"),
+    [
+        ("anthropic/models/claude-haiku-4-5:rawPredict", {"messages": HELLO, "max_tokens": 9000}),
+        ("anthropic/models/claude-haiku-4-5:streamRawPredict", {"messages": HELLO, "stream": True}),
+        ("google/models/gemini-2.5-flash:generateContent", {"contents": [{"parts": [{"text": "Hello"}]}]}),
+    ],
+)
+def test_vertex_names_the_model_in_the_path(app, ending, body):
+    app = app()
+    app.provider.answer(Reply(input_tokens=1000, output_tokens=300))
+    with app.turn():
+        app.client(max_output_tokens=500).post(f"/v1/projects/p/locations/eu/publishers/{ending}", json=body)
+    assert (app.provider.requests[0].cap, app.spent()) == (500, app.provider.usd)
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/publishers/google/models/m-embedding:predict", {"instances": [{"content": "word " * 100}]}),
+        ("/v1beta/models/m:embedContent", {"content": {"parts": [{"text": "word " * 100}]}}),
+        (EMBEDDINGS, {"model": "m", "input": [list(range(60)), list(range(60))]}),
+    ],
+)
+def test_an_embedding_whose_reply_has_no_usage_costs_its_prompt(app, path, body):
+    app = app(Total(tokens=10_000))
+    app.provider.answer(Reply(raw=b'{"values": [0.6, 0.8]}'))
+    with app.turn():
+        app.http.post(path, json=body)
+    (entry,) = app.journal()
+    assert entry.estimated and 100 <= entry.tokens <= 130
+
+
+def test_a_body_that_is_streamed_is_read_first(app):
+    app = app()
+    with app.turn():
+        app.client(max_output_tokens=500).post(CHAT, content=iter([b'{"model":', b' "m", "prompt": "Hi"}']))
+    assert (app.sent, app.spent()) == ({"model": "m", "prompt": "Hi", "max_tokens": 500}, app.provider.usd)

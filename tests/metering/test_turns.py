@@ -291,3 +291,96 @@ def test_other_responses_recorded_by_hand_still_count(app, caplog):
         turn.record(Usage(100), model="m")
         turn.record(app.post().json() | {"id": "from-another-client"})
     assert (app.spent(), caplog.records) == (2 * ONE_CALL + usd(100), [])
+
+
+def test_a_response_recorded_in_another_turn_stays_with_the_first_and_says_so(app, caplog):
+    app = app()
+    turn = app.limiter.begin("anna", model="m")
+    reply = app.post().json()  # outside any `with`
+    turn.record(reply)
+    turn.record(
+        reply | {"usage": {"prompt_tokens": 100, "completion_tokens": 1}}
+    )  # an id that was used again
+    turn.settle()
+    assert (app.spent(None), app.spent()) == (ONE_CALL, usd(100, 1))
+    assert ["activate()" in message for message in caplog.messages] == [True]
+
+
+def test_a_turn_can_be_left_in_another_context(app):
+    app = app()
+    turn, first = app.limiter.turn("anna"), contextvars.Context()
+    first.run(turn.__enter__)
+    first.run(app.post)
+    contextvars.Context().run(turn.__exit__, None, None, None)
+    first.run(app.post)
+    assert (app.spent(), app.spent(None)) == (ONE_CALL, ONE_CALL)
+
+
+def test_blocks_that_end_out_of_order_leave_no_turn_current(app):
+    app = app()
+    anna, ben = app.limiter.turn("anna").__enter__(), app.limiter.turn("ben").__enter__()
+    anna.__exit__(None, None, None)
+    app.post()
+    ben.__exit__(None, None, None)
+    app.post()
+    assert [app.spent(user) for user in ("anna", "ben", None)] == [0, ONE_CALL, ONE_CALL]
+
+
+def test_a_call_whose_turn_settles_while_it_waits_is_still_the_users(app):
+    app = app(Total(usd=usd(PROMPT, 1000)))
+    app.client(wait="1h")
+    other = app.limiter.begin("anna", reserve_usd="0.01")
+    with ThreadPoolExecutor(1) as pool:
+        with app.turn() as turn:
+            waiting = pool.submit(contextvars.copy_context().run, app.post)
+            wait_until(lambda: app.limiter._runtime.waiters._last_in, "the call to wait")
+        other.cancel()
+        assert waiting.result().status_code == 200
+    assert (turn.cost_usd, app.spent(), app.held()) == (0, ONE_CALL, 0)
+
+
+def test_a_call_after_detach_leaves_the_ticket_whole(app):
+    app = app()
+    with app.turn() as turn:
+        app.post()
+        ticket = turn.detach()
+        app.post()
+    assert app.spent() == ONE_CALL
+    app.books.resume(ticket).settle()
+    assert app.spent() == 2 * ONE_CALL
+
+
+def test_a_window_for_some_models_holds_and_counts_only_their_calls(app):
+    app = app(Total(usd=usd(PROMPT, 300), models=["m"], id="m"), Total(usd=1))
+    app.client(max_output_tokens=500)
+    with app.turn():
+        statuses = [app.post(model=model).status_code for model in ("gpt-4o-mini", "m", "gpt-4o-mini")]
+    assert (statuses, [request.cap for request in app.provider.requests]) == ([200] * 3, [500, 300, 500])
+    assert (app.spent(), app.held()) == (ONE_CALL, 0)
+
+
+def test_credits_pay_for_calls_and_size_their_caps(app):
+    app = app(Total(usd=0, credits=True))
+    app.client(max_output_tokens=4096)
+    app.books.grant(usd(PROMPT, 300), id="g1", user="anna")
+    with app.turn():
+        app.post()
+    assert (app.sent["max_tokens"], app.books.spending("anna").credit_usd) == (
+        300,
+        usd(PROMPT, 300) - ONE_CALL,
+    )
+
+
+@pytest.mark.parametrize("in_a_turn", [True, False])
+def test_a_replica_that_dies_in_mid_call_is_billed_its_steps_and_that_prompt(app, clock, in_a_turn):
+    app = app(clock=clock)
+    if in_a_turn:
+        with app.limiter.begin(None).activate():
+            app.post()
+            stream = app.open()
+    else:
+        stream = app.open()
+    clock.advance("1h")  # with no renewal
+    app.books.charge(usd=0)
+    assert app.spent(None) == in_a_turn * ONE_CALL + usd(PROMPT)
+    stream.close()
