@@ -5,6 +5,7 @@ one hands it straight back.
 """
 
 import logging
+from asyncio import CancelledError
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from types import ModuleType
@@ -74,6 +75,8 @@ class Link(Protocol):
     def read(self, message: Any) -> Any:
         """The whole body of a request or a response."""
 
+    def discard(self, response: Any) -> Any: ...
+
     def watch(self, request: Any) -> Callable[[], bool]:
         """Returns a function that says whether the request may have been sent."""
 
@@ -132,7 +135,11 @@ class _Permitted:
             yield self.payer.close(self._if_it_raises)
             raise
         if not response.is_success:
-            yield self.payer.close(Outcome.FAILED)
+            try:
+                yield self.payer.close(Outcome.FAILED)
+            except (Exception, CancelledError):  # nobody else will get the response, to free its connection
+                yield self.link.discard(response)
+                raise
             return response
         reading = Reading(self._reader(response), self.payer, _CapCheck(self.meter, self.asked, self.permit))
         decode = "content-encoding" in response.headers

@@ -112,6 +112,9 @@ class BlockingTransport(_Transport):
     def read(self, message: Any) -> Any:
         return message.read()
 
+    def discard(self, response: Any) -> Any:
+        return response.close()
+
     def tap(self, response: Any, decode: bool, reading: Reading) -> Any:
         return _for_library(_BlockingTap, self._meter.httpx, "SyncByteStream")(response, decode, reading)
 
@@ -149,6 +152,9 @@ class AsyncTransport(_Transport):
 
     def read(self, message: Any) -> Any:
         return message.aread()
+
+    def discard(self, response: Any) -> Any:
+        return response.aclose()
 
     def tap(self, response: Any, decode: bool, reading: Reading) -> Any:
         return _for_library(_AsyncTap, self._meter.httpx, "AsyncByteStream")(response, decode, reading)

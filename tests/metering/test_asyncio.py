@@ -154,3 +154,24 @@ def test_a_blocking_limiter_stays_off_the_event_loop(app_of):
 
 def test_an_async_limiter_has_no_blocking_client():
     assert not hasattr(AsyncLimiter("memory://"), "http_client")
+
+
+def test_a_cancellation_while_an_error_is_being_settled_frees_its_connection(any_app):
+    app, closed = any_app(), []
+
+    class Body(httpx2.AsyncByteStream):
+        async def aclose(self):
+            closed.append(True)
+
+    def answer(request):
+        asyncio.current_task().cancel()  # which lands at the next await, in the settle
+        return httpx2.Response(500, stream=Body())
+
+    async def scenario():
+        task = asyncio.create_task(app.http.send(app.request()))
+        await asyncio.wait([task])
+        assert task.cancelled()
+
+    app.client(transport=httpx2.MockTransport(answer))
+    app.run(scenario)
+    assert (closed, app.held(None), app.spent(None)) == ([True], 0, 0)

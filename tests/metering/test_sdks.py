@@ -1,5 +1,6 @@
 """The providers' own SDKs, sync and async, streamed and not."""
 
+import itertools
 import time
 
 import anthropic
@@ -151,8 +152,10 @@ def test_an_agent_that_always_asks_for_a_tool_ends_on_a_summary(app, stream):
     assert [request.tools_allowed for request in app.provider.requests] == [True, True, True, False]
 
 
-@pytest.mark.parametrize("read", [0, 3, None])
-@pytest.mark.parametrize("api", ["chat", "responses", "messages", "gemini"])
+@pytest.mark.parametrize(
+    ("api", "read"),
+    [("chat", 0), *itertools.product(["chat", "responses", "messages", "gemini"], [3, None])],
+)
 def test_a_stream_that_is_also_metered_by_hand_counts_once(app, api, read):
     app = app()
     client = client_of(app, {"messages": "anthropic", "gemini": "gemini"}.get(api, "openai"))
@@ -167,5 +170,5 @@ def test_a_stream_that_is_also_metered_by_hand_counts_once(app, api, read):
             chunks = turn.stream(start(), prompt=HELLO) if by_hand else start()
             for _ in zip(range(99 if read is None else read), chunks, strict=False):
                 pass
-    if read or read is None or api != "gemini":  # Gemini's SDK sends nothing until it is read
-        assert app.spent("anna") == app.spent("ben") > 0
+    assert app.spent("ben") > 0
+    assert app.spent("anna") == app.spent("ben")

@@ -81,7 +81,7 @@ def test_a_call_in_flight_at_the_settle_books_its_excess_when_it_ends(any_app):
     assert app.spent() == usd(PROMPT, 1)
     stream.read()
     assert app.spent() == app.provider.usd
-    assert app.window().spent_tokens in (None, 1600)
+    assert sum(entry.tokens for entry in app.journal()) == 1600
 
 
 def test_calls_that_run_at_once_add_up_and_those_in_a_row_do_not(any_app):
@@ -384,3 +384,14 @@ def test_a_replica_that_dies_in_mid_call_is_billed_its_steps_and_that_prompt(app
     app.books.charge(usd=0)
     assert app.spent(None) == in_a_turn * ONE_CALL + usd(PROMPT)
     stream.close()
+
+
+def test_what_is_booked_after_the_settle_keeps_the_turns_tags(app):
+    app = app(feed_for="1d")
+    with app.turn(tags={"feature": "search"}):
+        in_flight, left_behind = app.open(), contextvars.copy_context()
+    in_flight.read()
+    left_behind.run(app.post)
+    charges = [event.data for event in app.books.events("audit") if event.type == "charge"]
+    assert [charge["tags"] for charge in charges] == [{"feature": "search"}] * 3
+    assert sum(charge["usd"] for charge in charges) == app.provider.usd
