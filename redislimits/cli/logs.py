@@ -9,6 +9,7 @@ import typer
 
 from redislimits import UnpricedModel, Usage
 from redislimits.cli.output import Failure, warn
+from redislimits.errors import quoted
 from redislimits.policy.amounts import to_micro
 from redislimits.policy.policy import Policy
 from redislimits.policy.who import identifier
@@ -73,7 +74,7 @@ class LogOptions:
         for pair in self.columns or ():
             field, equals, column = (part.strip() for part in pair.partition("="))
             if not equals:
-                raise Failure(f"--column takes FIELD=NAME, such as at=TIMESTAMP, got {pair!r}")
+                raise Failure(f"--column takes FIELD=NAME, such as at=TIMESTAMP, got {quoted(pair)}")
             if (
                 columns.setdefault(field if field in policy.custom_scopes else field.lower(), column)
                 != column
@@ -81,7 +82,7 @@ class LogOptions:
                 raise Failure(f"--column gives two names for {field}")
         order = _ORDERS.get((self.date_order or "").lower())
         if self.date_order is not None and not order:
-            raise Failure(f"--date-order takes dmy or mdy, got {self.date_order!r}")
+            raise Failure(f"--date-order takes dmy or mdy, got {quoted(self.date_order)}")
         model = None if self.model is None else identifier(self.model, "--model")
         return Layout(policy.options.time_zone, policy.custom_scopes, columns, model, order)
 

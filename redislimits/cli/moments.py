@@ -4,6 +4,7 @@ import re
 from datetime import datetime
 
 from redislimits.cli.output import Failure
+from redislimits.errors import quoted
 from redislimits.policy.durations import duration
 from redislimits.reports.logs.times import Times
 
@@ -21,4 +22,4 @@ def moment(text: str, option: str, time_zone: str, now: datetime) -> datetime:
         return Times(time_zone).read(f"{text}-01" if re.fullmatch(r"\d{4}-\d\d", text) else text)
     except ValueError:
         examples = "2026-10-07, '2026-10-07 14:30' or a duration such as 30d"
-        raise Failure(f"{option} takes {examples}, got {text[:60]!r}") from None
+        raise Failure(f"{option} takes {examples}, got {quoted(text)}") from None

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import shlex
 from collections.abc import Iterable, Sequence
 from datetime import datetime
@@ -54,7 +55,8 @@ def heading(title: str) -> None:
 
 
 def warn(message: str, label: str = "note") -> None:
-    console(stderr=True).print(Text.assemble((f"{label}: ", "bold red"), plain(without_passwords(message))))
+    text = re.sub(r"\S+", lambda word: shortened(word[0]), without_passwords(message))  # a path, say
+    console(stderr=True).print(Text.assemble((f"{label}: ", "bold red"), plain(text)))
 
 
 def explain(error: Exception) -> str:

@@ -18,6 +18,7 @@ from redislimits.cli.output import Failure, Line, columns, local, plain, show, s
 from redislimits.cli.progress import showing
 from redislimits.cli.session import policy_of
 from redislimits.cli.source import Source
+from redislimits.errors import quoted
 from redislimits.policy.amounts import from_micro
 from redislimits.policy.calendar import Periods, to_datetime, zone_name
 from redislimits.reports.logs.log import gap_notes
@@ -53,7 +54,7 @@ _FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r\n]")  # how a cell starts t
 def _month(name: str, time_zone: str, now: datetime) -> _Span:
     later = {"this": 0, "last": -1}.get(name.strip().lower())
     if later is None and not re.fullmatch(r"\d{4}-(0[1-9]|1[0-2])", name.strip()):
-        raise Failure(f"--month takes this, last, or a month such as 2026-09, got {name!r}")
+        raise Failure(f"--month takes this, last, or a month such as 2026-09, got {quoted(name)}")
     within = to_instant(moment(name, "--month", time_zone, now) if later is None else now)
     start, end = (to_datetime(Periods("month", time_zone).start(within, (later or 0) + n)) for n in (0, 1))
     return start, end

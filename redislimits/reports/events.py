@@ -6,7 +6,7 @@ from datetime import datetime
 from decimal import Decimal
 from typing import Any
 
-from redislimits.errors import iso
+from redislimits.errors import iso, quoted
 from redislimits.limiter.events import Event
 from redislimits.policy.amounts import to_micro
 from redislimits.reports.records import TOKEN_COUNTS, Change, Charge, Record
@@ -64,7 +64,7 @@ def from_line(fields: Mapping[str, Any]) -> Record:
     except KeyError as error:
         raise ValueError(f"the event has no {error}") from None
     except (TypeError, AttributeError, ArithmeticError) as error:
-        raise ValueError(f"the event is not as export writes it ({error!r})") from None
+        raise ValueError(f"the event is not as export writes it ({quoted(error)})") from None
     if not (at.tzinfo and began_at.tzinfo):
         raise ValueError("the event's time has no zone")
     if isinstance(record, Charge) and any(type(getattr(record, name)) is not int for name in TOKEN_COUNTS):

@@ -8,6 +8,7 @@ from zoneinfo import ZoneInfo
 
 import sqlalchemy as sql
 
+from redislimits.errors import quoted
 from redislimits.policy.calendar import Periods, to_datetime
 from redislimits.policy.validation import suggestion
 from redislimits.reports.database import Database
@@ -108,7 +109,7 @@ def _named(word: str, known: list[str]) -> _Dimension:
         raise BooksError(f"--by {word} is ambiguous: write --by {' or --by '.join(matches)}")
     if not matches:
         choices = [*_COLUMNS, *_PERIODS, *(name.partition(":")[2] for name in known)]
-        raise BooksError(f"no charge has a scope or a tag {word!r}, {suggestion(word, choices)}")
+        raise BooksError(f"no charge has a scope or a tag {quoted(word)}, {suggestion(word, choices)}")
     prefix, _, name = matches[0].partition(":")
     heading = word if word == matches[0] else name
     return _Dimension(heading, _MAPPINGS[prefix], name)

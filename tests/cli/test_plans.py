@@ -4,6 +4,7 @@ import io
 import shlex
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
+from pathlib import Path
 
 import pytest
 
@@ -190,6 +191,25 @@ def test_status_and_top_read_a_server_that_takes_no_writes(cli, configure, own_s
     assert cli.json("top", "year")[0]["spent_usd"] == "2.00"
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_reading_one_scope_at_a_time_bills_a_dead_replicas_turn_once(cli, configure, server, clock, order):
+    limits = 'feed_for = "1d"\n[[windows]]\nkind = "total"\nusd = 9\n'
+    limits += '[[windows]]\nkind = "total"\nscope = "org"\nusd = 1\ncredits = true'
+    clock.set(datetime.now(UTC) - timedelta(minutes=5))
+    with configure(server.url, limits, clock=clock) as dying:
+        dying.grant(5, id="pi", scopes=ACME)
+        turn = dying.begin("anna", scopes=ACME)
+        turn.record(usd=3)
+        turn.checkpoint()
+    for words in [("top", "total"), ("status", "--scope", "org=acme")][::order]:
+        cli(*words)
+    limiter = configure(server.url, limits)
+    spending = limiter.spending("anna", scopes=ACME)
+    assert ([each.spent_usd for each in spending], spending.credit_usd) == ([3, 1], 3)
+    (charge,) = (each for each in limiter.events("test") if each.type == "charge")
+    assert (charge.user, charge.data["usd"], charge.data["credit_usd"]) == ("anna", 3, 2)
+
+
 def test_status_writes_nothing(cli, limiter, server, namespace):
     cli("status", "anna", "--scope", "org=acme")
     assert not server.client.keys(f"{namespace}:*")
@@ -262,9 +282,12 @@ def test_a_mistake_writes_nothing(cli, limiter, server, namespace, line, said):
         "grant 5 --id x --user anna --expires-at 2099-01-01",
         "top year --limit 5 --config limits.toml",
         "check --app a:b",
+        "replay log.csv --column at=at --model gpt-4o --date-order dmy",
+        "report log.csv --by user --since 30d --month last --time-zone UTC",
     ],
 )
 def test_no_error_repeats_a_huge_word(cli, limiter, line):
+    Path("log.csv").write_text("at,usd\n2026-01-01,1\n")
     words = line.split()
     for index, word in enumerate(words):
         huge = word + "x" * 100_000

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any, TextIO
 
+from redislimits.errors import quoted
 from redislimits.reports.progress import Advance
 from redislimits.reports.records import BooksError
 
@@ -107,7 +108,7 @@ class LogFile:
         if not widest:
             raise BooksError(f"{self.path} is empty")
         raise BooksError(
-            f"{self.path} has no column {self._time_column!r} among {', '.join(widest)[:300]}: "
+            f"{self.path} has no column {quoted(self._time_column)} among {', '.join(widest)[:300]}: "
             "name the one with the time, as in --column at=TIMESTAMP"
         )
 
@@ -132,7 +133,7 @@ class LogFile:
     def _distinct(self, names: list[str], line: int) -> list[str]:
         for name in filter(None, names):
             if names.count(name) > 1:
-                raise self.fault(line, f"two columns are named {name!r}")
+                raise self.fault(line, f"two columns are named {quoted(name)}")
         return names
 
     @staticmethod

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import Self
 
-from redislimits.errors import iso
+from redislimits.errors import iso, quoted
 from redislimits.policy.config_file import without_passwords
 from redislimits.reports.logs.files import LogFile
 from redislimits.reports.logs.spool import Spool
@@ -113,7 +113,7 @@ class Log:
                 else:
                     raise file.fault(
                         line,
-                        f"line {first_line} has the id {charge.turn_id!r} too, but other usage: "
+                        f"line {first_line} has the id {quoted(charge.turn_id)} too, but other usage: "
                         "to count both, give --column id=",
                     )
         if repeated:

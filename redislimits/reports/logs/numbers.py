@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from decimal import Context, Decimal
 from typing import NamedTuple
 
+from redislimits.errors import quoted
 from redislimits.policy.amounts import count, dollars, to_micro
 
 _NOTHING = {"", "-", "null", "none", "nan", "na", "n/a", "\\n"}
@@ -50,9 +51,9 @@ def _number(text: str, mark: str) -> Decimal:
 def _checked(text: str, name: str) -> tuple[str, list[str]]:
     bare = _bare(text[:101])
     if re.match(r"\$?[-−(]", text):
-        raise ValueError(f"{name} must not be negative, got {text[:60]!r}")
+        raise ValueError(f"{name} must not be negative, got {quoted(text)}")
     if len(text) > 100 or not re.match(r"[.,]?\d", bare) or not (marks := _marks(bare)):
-        raise ValueError(f"{name} must be a number, got {text[:60]!r}")
+        raise ValueError(f"{name} must be a number, got {quoted(text)}")
     return bare, marks
 
 
@@ -67,7 +68,7 @@ def micro_usd(text: str, mark_of_file: Callable[[], Mark]) -> int | None:
         mark = shown or (usual if either[1] == usual else None)
         if mark not in marks:
             fix = f"write {bare.replace(either[1], '')} or {bare.replace(',', '.')}0"
-            raise ValueError(f"usd {text!r} is ambiguous in this file: {fix}")
+            raise ValueError(f"usd {quoted(text)} is ambiguous in this file: {fix}")
     return to_micro(dollars(_FLOAT.plus(_number(bare, mark or "."))))
 
 
@@ -81,5 +82,5 @@ def tokens(text: str, name: str, mark_of_file: Callable[[], Mark]) -> int | None
     if either := _EITHER.fullmatch(bare):
         mark = "," if either[1] == "." else "."  # there are no fractions of a token
         if bare.endswith("000") and (mark_of_file().shown or mark_of_file().usual) != mark:
-            raise ValueError(f"{name} {text!r} is ambiguous: write {bare[:-4]} or {bare[:-4]}000")
+            raise ValueError(f"{name} {quoted(text)} is ambiguous: write {bare[:-4]} or {bare[:-4]}000")
     return count(_number(bare, mark), name)

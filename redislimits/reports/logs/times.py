@@ -7,6 +7,7 @@ from decimal import Decimal
 from typing import Literal, TypeAlias
 from zoneinfo import ZoneInfo
 
+from redislimits.errors import quoted
 from redislimits.policy.calendar import to_datetime, zone_name
 
 DateOrder: TypeAlias = Literal["dmy", "mdy"]
@@ -53,7 +54,7 @@ def _month(word: str) -> int:
     for number, name in enumerate(_MONTHS.split(), 1):
         if name.startswith(word.lower()):
             return number
-    raise ValueError(f"{word!r} is not a month in English")
+    raise ValueError(f"{quoted(word)} is not a month in English")
 
 
 def _hour(hour: int, half: str | None) -> int:
@@ -79,7 +80,7 @@ class Times:
             if not 1970 < moment.year < 3000:
                 raise ValueError(_HELP)
         except (ValueError, OverflowError) as error:
-            raise ValueError(f"cannot read the time {text[:60]!r}: {error}") from None
+            raise ValueError(f"cannot read the time {quoted(text)}: {error}") from None
         return moment.astimezone(UTC).replace(microsecond=moment.microsecond // 1000 * 1000)
 
     def _parse(self, text: str) -> datetime:
@@ -133,5 +134,5 @@ class Times:
             if local.tzname() == name.upper():
                 return timezone(local.utcoffset() or timedelta())
         raise ValueError(
-            f"{name!r} is not the zone of {self._zone} at that time, so write an offset such as +02:00"
+            f"{quoted(name)} is not the zone of {self._zone} at that time, so write an offset such as +02:00"
         )

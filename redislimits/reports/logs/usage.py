@@ -7,7 +7,7 @@ from datetime import datetime
 from functools import cache, lru_cache
 from typing import NamedTuple
 
-from redislimits.errors import UnpricedModel
+from redislimits.errors import UnpricedModel, quoted
 from redislimits.policy.validation import suggestion
 from redislimits.policy.who import identifier
 from redislimits.pricing import Usage
@@ -35,7 +35,7 @@ class Layout:
 
     def __post_init__(self) -> None:
         for name in self.columns.keys() - self.fields:
-            raise BooksError(f"--column: a log has no field {name!r}, {suggestion(name, self.fields)}")
+            raise BooksError(f"--column: a log has no field {quoted(name)}, {suggestion(name, self.fields)}")
 
     @property
     def fields(self) -> list[str]:
@@ -77,7 +77,9 @@ class UsageRows:
             for spelling in self._layout.spellings(name):
                 matches = [each for each in names if plain_name(each) == spelling]
                 if len(matches) > 1:
-                    raise ValueError(f"both {matches[0]!r} and {matches[1]!r} could be {name}: rename one")
+                    raise ValueError(
+                        f"both {quoted(matches[0])} and {quoted(matches[1])} could be {name}: rename one"
+                    )
                 if matches:
                     columns[name] = matches[0]
                     break
@@ -107,7 +109,7 @@ class UsageRows:
         for name, column in self._layout.columns.items():
             if column and self._found and name not in self._found:
                 raise BooksError(
-                    f"{self._file.path} has no column {column!r}, {suggestion(column, self._unused)}"
+                    f"{self._file.path} has no column {quoted(column)}, {suggestion(column, self._unused)}"
                 )
 
     def _charge(self, cells: dict[str, str]) -> Charge:
