@@ -42,7 +42,10 @@ def slowest(server: Server, found: dict[str, float], name: str) -> Iterator[None
     yield
     server.client.config_set("slowlog-log-slower-than", -1)
     entries = server.client.execute_command("SLOWLOG", "GET", -1, NEVER_DECODE=True)
-    found[name] = max((entry[2] for entry in entries if entry[3][0].startswith(b"EVAL")), default=100) / 1000
+    found[name] = (
+        max((entry[2] for entry in entries if entry[3][0].startswith((b"EVAL", b"FCALL"))), default=100)
+        / 1000
+    )
     server.client.slowlog_reset()
 
 

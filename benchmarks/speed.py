@@ -5,6 +5,7 @@ import os
 import statistics
 import time
 from dataclasses import dataclass, field
+from functools import partial
 
 from benchmarks import workload
 from benchmarks.delay import delayed
@@ -12,11 +13,10 @@ from benchmarks.workload import USERS, WINDOWS
 from redislimits import AsyncLimiter
 from tests.servers import Server
 
-OURS, GENERAL, EXACT, FLOOR = "redislimits", "with carry_overrun", "limits, moving window", "floor"
+OURS, EXACT, FLOOR = "redislimits", "limits, moving window", "floor"
 APPROXIMATE = {"limits, sliding counter": workload.limits_counter, "throttled-py": workload.throttled_py}
 CONTENDERS = {
     OURS: workload.ours,
-    GENERAL: workload.ours_general,
     **APPROXIMATE,
     EXACT: workload.limits_exact,
     FLOOR: workload.floor,
@@ -41,7 +41,7 @@ class Timing:
         )
 
 
-def _cpu(server: Server) -> float:
+def cpu_of(server: Server) -> float:
     used = server.client.info("cpu")
     return used["used_cpu_sys"] + used["used_cpu_user"]
 
@@ -53,7 +53,7 @@ def interleaved(server: Server, url: str, rounds: int, users: list[str]) -> dict
     for number in range(rounds + 1):
         turns.append(turns.pop(0))  # so that none always follows the same other
         for name, take in turns:
-            cpu, times = _cpu(server), []
+            cpu, times = cpu_of(server), []
             for user in users:
                 started = time.perf_counter()
                 take(user)
@@ -61,7 +61,7 @@ def interleaved(server: Server, url: str, rounds: int, users: list[str]) -> dict
             if number:  # the first round loads scripts and creates keys
                 timings[name].turns += times
                 timings[name].rounds.append(statistics.fmean(times))
-                timings[name].redis_cpu.append((_cpu(server) - cpu) / len(users))
+                timings[name].redis_cpu.append((cpu_of(server) - cpu) / len(users))
     return timings
 
 
@@ -88,7 +88,7 @@ def concurrent(server: Server, turns_each: int) -> tuple[float, Timing]:
 
     async def run() -> float:
         async with AsyncLimiter(server.url, WINDOWS, namespace="tasks") as limiter:
-            take = workload.ours_async(limiter)
+            take = partial(workload.take_turn_async, limiter)
 
             async def task(number: int) -> None:
                 for turn in range(turns_each):
@@ -97,9 +97,9 @@ def concurrent(server: Server, turns_each: int) -> tuple[float, Timing]:
                     timing.turns.append(time.perf_counter() - started)
 
             await asyncio.gather(*map(take, USERS))
-            started, cpu = time.perf_counter(), _cpu(server)
+            started, cpu = time.perf_counter(), cpu_of(server)
             await asyncio.gather(*map(task, range(64)))
-            timing.redis_cpu.append((_cpu(server) - cpu) / len(timing.turns))
+            timing.redis_cpu.append((cpu_of(server) - cpu) / len(timing.turns))
             return len(timing.turns) / (time.perf_counter() - started)
 
     return asyncio.run(run()), timing

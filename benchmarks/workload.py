@@ -3,7 +3,7 @@
 Each function takes a Redis URL and returns `turn(user)`. No ceiling is ever reached.
 """
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -12,41 +12,52 @@ import limits
 import redis
 import throttled
 
-from redislimits import AsyncLimiter, Calendar, FirstUse, Limiter, Rolling, Usage
+import redislimits
 
 Turn = Callable[[str], None]
 
 USERS = [f"user{number}" for number in range(200)]
 TOKENS_IN, TOKENS_OUT = 1154, 211
 TOKENS, MICRO_USD = TOKENS_IN + TOKENS_OUT, 4995
-WINDOWS = [
-    FirstUse("5h", usd=1000),
-    Rolling("7d", tokens=1_000_000_000),
-    Calendar("day", usd=1_000_000, scope="service"),
-]
 
 
-def take_turn(limiter: Limiter, user: str) -> None:
-    with limiter.turn(user, model="gpt-4o", reserve_usd="0.05") as turn:
-        turn.record(Usage(TOKENS_IN, TOKENS_OUT))
+def headline(library: Any = redislimits, **first: Any) -> dict[str, Any]:
+    """A limiter's arguments, in the classes of one release. `first` goes to the first window."""
+    windows = [
+        library.FirstUse("5h", usd=1000, **first),
+        library.Rolling("7d", tokens=1_000_000_000),
+        library.Calendar("day", usd=1_000_000, scope="service"),
+    ]
+    return {"windows": windows}
+
+
+carrying = partial(headline, carry_overrun=True)
+
+
+def realistic(library: Any = redislimits) -> dict[str, Any]:
+    windows = [
+        *carrying(library)["windows"],
+        library.Calendar("day", messages=1_000_000),
+        library.Calendar("month", usd=1_000_000, scope="org"),
+    ]
+    return {"windows": windows, "turn": library.TurnRules(max_concurrent=5)}
+
+
+WINDOWS = headline()["windows"]
+
+
+def take_turn(limiter: Any, user: str, scopes: Any = None, library: Any = redislimits) -> None:
+    with limiter.turn(user, scopes=scopes, model="gpt-4o", reserve_usd="0.05") as turn:
+        turn.record(library.Usage(TOKENS_IN, TOKENS_OUT))
+
+
+async def take_turn_async(limiter: Any, user: str, scopes: Any = None, library: Any = redislimits) -> None:
+    async with limiter.turn(user, scopes=scopes, model="gpt-4o", reserve_usd="0.05") as turn:
+        turn.record(library.Usage(TOKENS_IN, TOKENS_OUT))
 
 
 def ours(url: str) -> Turn:
-    return partial(take_turn, Limiter(url, WINDOWS))
-
-
-def ours_general(url: str) -> Turn:
-    """With `carry_overrun`, which keeps every turn off the scripts' shortcut."""
-    windows = [FirstUse("5h", usd=1000, carry_overrun=True), *WINDOWS[1:]]
-    return partial(take_turn, Limiter(url, windows, namespace="general"))
-
-
-def ours_async(limiter: AsyncLimiter) -> Callable[[str], Awaitable[None]]:
-    async def take(user: str) -> None:
-        async with limiter.turn(user, model="gpt-4o", reserve_usd="0.05") as turn:
-            turn.record(Usage(TOKENS_IN, TOKENS_OUT))
-
-    return take
+    return partial(take_turn, redislimits.Limiter(url, WINDOWS))
 
 
 def _peer_windows(usd: int) -> list[tuple[timedelta, int, bool]]:
