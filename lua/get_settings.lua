@@ -5,6 +5,6 @@ local counters = require("lib.counters")
 return function(call)
   local key = call.keys[call.base + call.plan.settings]
   counters.load(call.keys[call.base + call.plan.hash]) -- refuses a newer format
-  counters.load(key)
+  counters.load(key, true)
   return { "ok", redis.call("HGETALL", key) }
 end

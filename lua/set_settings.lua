@@ -30,7 +30,7 @@ end
 return function(call)
   local plan, request = call.plan, call.request
   counters.load(call.keys[call.base + plan.hash]) -- refuses a newer format
-  local hash, status = counters.load(call.keys[call.base + plan.settings]), receipts.status(call)
+  local hash, status = counters.load(call.keys[call.base + plan.settings], true), receipts.status(call)
   if status == "expired" then
     return { status }
   elseif not status then

@@ -38,9 +38,8 @@ end
 
 -- Keeps `thing`, as loaded from `key`, for the other calls. `save(thing, now)` runs after the last.
 function batch.share(call, key, thing, save)
-  local saves = call.saves
-  call.shared[key], saves[#saves + 1] = thing, save
-  saves[#saves + 1] = thing
+  local saves, size = call.saves, call.saves.size
+  call.shared[key], saves[size + 1], saves[size + 2], saves.size = thing, save, thing, size + 2
   return thing
 end
 
@@ -48,8 +47,9 @@ end
 -- keys[base + position] for the positions that the plan names.
 function batch.run(operation, keys, args)
   local given = decode(args[1])
-  local now, requests, saves = given.now or server.now(), given.calls, {}
-  local answers, shared, base = { now }, {}, 0
+  local now, requests = given.now or server.now(), given.calls
+  local saves = { nil, nil, nil, nil, nil, nil, nil, nil, size = 0 }
+  local answers, shared, base = { now, nil }, { first = nil, second = nil, third = nil }, 0
   server.work = 0
   for i = 1, #requests do
     local request = requests[i]
@@ -65,7 +65,7 @@ function batch.run(operation, keys, args)
     end
     base = base + plan.keys
   end
-  for i = 1, #saves, 2 do
+  for i = 1, saves.size, 2 do
     saves[i](saves[i + 1], now)
   end
   return answers

@@ -4,95 +4,123 @@ local server = require("lib.server")
 
 local counters = {}
 
-local MOST_NAMES = 5000
-local call, match, text = redis.call, string.match, server.text
-local pairs, tonumber = pairs, tonumber
+local MOST_FIELDS = 5000
+local call, match, format = redis.call, string.match, string.format
 
--- Each field's group and name. A Function keeps them between calls.
-local group_of, name_of, known = {}, {}, 0
+-- Counters that are always numbers, and so need no test: that takes as long as reading them does.
+local NUMBERS = {
+  usd = true, tokens = true, messages = true, starts = true, ends = true, since = true, uses = true,
+  expires = true, width = true, limit_usd = true, limit_tokens = true, pinned = true,
+}
+
+-- What each field's name says: { group, counter, whether it is a number }.
+-- A Function keeps that between calls.
+local known, known_count = {}, 0
 
 local function learn(field)
-  if known == MOST_NAMES then
-    group_of, name_of, known = {}, {}, 0
+  if known_count == MOST_FIELDS then
+    known, known_count = {}, 0
   end
   local group, name = match(field, "^([^:]*):(.*)")
-  group_of[field], name_of[field], known = group or "", name or field, known + 1
-  return group or ""
+  local meaning = { group or "", name or field, NUMBERS[name or field] }
+  known[field], known_count = meaning, known_count + 1
+  return meaning
 end
 
--- With room for a period's usual counters: a table that has to grow is slow.
-local function new_group()
-  return { usd = nil, tokens = nil, messages = nil, starts = nil, ends = nil, since = nil, uses = nil }
-end
-
--- `fields` is the reply to HGETALL.
-function counters.parse(key, fields)
-  local groups = { [""] = { format = nil, expires = nil, pinned = nil }, log = nil }
+-- `fields` is the reply to HGETALL. With `has_text`, any of them may be text.
+-- The nils here make room: a table that has to grow is slow.
+function counters.parse(key, fields, has_text)
+  local root = { format = nil, expires = nil, pinned = nil }
+  local groups = { [""] = root, log = nil, first = nil, second = nil }
   for i = 1, #fields, 2 do
-    local field, value = fields[i], fields[i + 1]
-    local name = group_of[field] or learn(field)
-    local group = groups[name]
+    local value, meaning = fields[i + 1], known[fields[i]] or learn(fields[i])
+    local group = groups[meaning[1]]
     if not group then
-      group = new_group()
-      groups[name] = group
+      group = { usd = nil, tokens = nil, messages = nil, starts = nil, ends = nil }
+      groups[meaning[1]] = group
     end
-    group[name_of[field]] = tonumber(value) or value
+    group[meaning[2]] = value == "1" and 1 or meaning[3] and not has_text and value + 0 or tonumber(value)
+      or value
   end
-  if fields[1] then
-    server.check_format(key, groups[""].format)
+  if root.format ~= server.FORMAT and fields[1] then
+    server.refuse_format(key, root.format)
   end
-  return { key = key, groups = groups, before = nil }
+  return { key = key, groups = groups, before = nil, written = nil }
 end
 
-function counters.load(key)
-  return counters.parse(key, server.read("HGETALL", key))
+function counters.load(key, has_text)
+  return counters.parse(key, server.read("HGETALL", key), has_text)
 end
 
 -- Puts `group` in place of the one with this name; nil deletes it.
-local function replace(hash, name, group)
+function counters.replace(hash, name, group)
   local before = hash.before or {}
   hash.before, before[name] = before, before[name] or hash.groups[name] or {}
   hash.groups[name] = group
   return group
 end
-counters.replace = replace
 
--- The group, ready to be changed.
+-- The group, ready to be changed in any way.
 function counters.edit(hash, name)
   local group = hash.groups[name]
   if group and hash.before and hash.before[name] then
     return group
   end
-  local copy = new_group()
+  local copy = {}
   for counter, value in pairs(group or copy) do
     copy[counter] = value
   end
-  return replace(hash, name, copy)
+  return counters.replace(hash, name, copy)
 end
 
-function counters.save(hash)
-  if not hash.before then
-    return
-  elseif not hash.groups[""].format then
+local function write(hash, name, counter, value)
+  local written = hash.written or { nil, nil, nil, nil, nil, nil, nil, nil, size = 0 }
+  local size = written.size
+  written[size + 1] = name == "" and counter or name .. ":" .. counter
+  written[size + 2], written.size, hash.written = value, size + 2, written
+end
+
+-- Changes one number, which is much quicker than `edit`.
+function counters.set(hash, name, counter, number)
+  local group = hash.groups[name]
+  if not group or hash.before and hash.before[name] then
+    counters.edit(hash, name)[counter] = number
+  elseif group[counter] ~= number then
+    group[counter] = number
+    write(hash, name, counter, format("%d", number))
+  end
+end
+
+-- Notes what has changed in the groups that were edited, and returns the fields that have gone.
+local function write_edits(hash)
+  local deleted = {}
+  if not hash.groups[""].format then
     counters.edit(hash, "").format = server.FORMAT
   end
-  local set, size = { nil, nil, nil, nil, nil, nil, nil, nil }, 0
   for name, before in pairs(hash.before) do
-    local prefix, group = name == "" and "" or name .. ":", hash.groups[name] or {}
+    local group = hash.groups[name] or {}
     for counter, value in pairs(group) do
       if value ~= before[counter] then
-        set[size + 1], set[size + 2] = prefix .. counter, type(value) == "number" and text(value) or value
-        size = size + 2
+        write(hash, name, counter, type(value) == "number" and server.text(value) or value)
       end
     end
     for counter in pairs(before) do
       if not group[counter] then
-        call("HDEL", hash.key, prefix .. counter)
+        deleted[#deleted + 1] = name == "" and counter or name .. ":" .. counter
       end
     end
   end
+  return deleted
+end
+
+function counters.save(hash)
+  local deleted = hash.before and write_edits(hash)
+  local size = hash.written and hash.written.size or 0
   for first = 1, size, 4000 do -- unpack fails at 8,000 values
-    call("HSET", hash.key, unpack(set, first, math.min(size, first + 3999)))
+    call("HSET", hash.key, unpack(hash.written, first, size < first + 4000 and size or first + 3999))
+  end
+  for i = 1, deleted and #deleted or 0 do
+    call("HDEL", hash.key, deleted[i])
   end
 end
 

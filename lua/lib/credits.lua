@@ -47,8 +47,8 @@ function credits.load(call, spec)
   for i, name in ipairs(TOTALS) do
     self[name] = values[i] and values[i] + 0 or 0
   end
-  if values[1] then
-    server.check_format(key, self.format)
+  if values[1] and self.format ~= server.FORMAT then
+    server.refuse_format(key, self.format)
   end
   -- Either way, so that a clock which was ahead for a moment costs nobody their money.
   local sign = now >= self.as_of and 1 or -1

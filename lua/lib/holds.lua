@@ -14,6 +14,7 @@ holds.SHORTEST_LIFE = 90 * 86400000 -- of a key that has records
 holds.LATE_SETTLE = 7 * 86400000 -- how long a lapsed hold is remembered
 
 local BATCH, LEASE = server.text(holds.BATCH), "(%d+) (.*)"
+local SMALL = { ["0"] = 0, ["1"] = 1 } -- reading a number is slow
 local call, read, text, match = redis.call, server.read, server.text, string.match
 
 -- Returns the holds, and the record of turn `id`. `due` has any lapsed leases: { id, time, ... }.
@@ -26,12 +27,13 @@ function holds.load(key, leases_key, id, now)
   if not self.exists then
     return self
   end
-  self.records, self.usd = fields[1] + 0, fields[2] + 0
-  self.tokens, self.running = fields[3] + 0, fields[4] + 0
-  if not (self.lease and fields[6]) then
-    local due = read("ZRANGEBYSCORE", leases_key, "-inf", text(now), "WITHSCORES", "LIMIT", "0", BATCH)
-    self.due = due[1] and due
+  self.records, self.usd = SMALL[fields[1]] or fields[1] + 0, fields[2] + 0
+  self.tokens, self.running = SMALL[fields[3]] or fields[3] + 0, SMALL[fields[4]] or fields[4] + 0
+  if self.lease and fields[6] then -- the only lease is this turn's, whose hold is not swept
+    return self, cjson.decode(fields[6])
   end
+  local due = read("ZRANGEBYSCORE", leases_key, "-inf", text(now), "WITHSCORES", "LIMIT", "0", BATCH)
+  self.due = due[1] and due
   if self.lease then
     local ends, holder = match(self.lease, LEASE)
     self.due = ends + 0 <= now and { holder, ends } or self.due

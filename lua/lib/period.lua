@@ -11,14 +11,13 @@ local counters = require("lib.counters")
 local period = {}
 
 local MOST = 2 ^ 53 - 1
-local NOTHING = {}
-local edit = counters.edit
+local NOTHING, COUNTED = {}, { "usd", "tokens", "messages", "unknown" }
+local set = counters.set
 
-local function add(state, unit, amount)
-  if amount ~= 0 then
-    amount = (state[unit] or 0) + amount
-    state[unit] = amount < 0 and 0 or amount > MOST and MOST or amount
-  end
+local function add(hash, name, counter, amount)
+  local group = hash.groups[name]
+  amount = (group and group[counter] or 0) + amount
+  set(hash, name, counter, amount < 0 and 0 or amount > MOST and MOST or amount)
 end
 
 -- Completes a kind (see lib/windows.lua) that has:
@@ -39,7 +38,7 @@ function period.kind(kind)
       new.past, new.limit_usd, new.limit_tokens = old.past, old.limit_usd, old.limit_tokens
       new.carried_usd, new.carried_tokens = old.carried_usd, old.carried_tokens
     elseif idle and (window.carry or old.limit_usd or old.limit_tokens) then
-      require("lib.debt").hand_on(old, new, idle, subject.turns_are_open)
+      require("lib.debt.past").hand_on(old, new, idle, subject.turns_are_open)
     end
     return new, idle
   end
@@ -96,14 +95,16 @@ function period.kind(kind)
     if kind.redate then
       kind.redate(subject, window, state, now)
     end
-    local uses = kind.opens_by_use and (state.usd or 0) + (state.tokens or 0) == 0 and 1 or 0
-    local limit_usd = window.carry and window.usd or state.limit_usd
-    local limit_tokens = window.carry and window.tokens or state.limit_tokens
-    if messages + uses > 0 or limit_usd ~= state.limit_usd or limit_tokens ~= state.limit_tokens then
-      state = edit(subject.hash, window.name)
-      state.limit_usd, state.limit_tokens = limit_usd, limit_tokens
-      add(state, "messages", messages)
-      add(state, "uses", uses)
+    local hash, name = subject.hash, window.name
+    if kind.opens_by_use and (state.usd or 0) + (state.tokens or 0) == 0 then
+      add(hash, name, "uses", 1)
+    end
+    if window.carry then
+      set(hash, name, "limit_usd", window.usd or state.limit_usd)
+      set(hash, name, "limit_tokens", window.tokens or state.limit_tokens)
+    end
+    if messages > 0 then
+      add(hash, name, "messages", messages)
     end
     return kind.terms(subject, window, now)
   end
@@ -116,25 +117,27 @@ function period.kind(kind)
     local moment = crossed_reset and state.reset_at or began
     moment = moment < now and moment or now
     local reopens = crossed_reset and not state.ends
-    if not is_late(state, moment, now) then
+    local hash, name, late = subject.hash, window.name, is_late(state, moment, now)
+    if not (late or covers(state, window, moment, now)) then
       state = open(subject, window, reopens and math.max(at, moment) or moment, now)
+      if not state then
+        return -- another replica's window, whose counters have expired
+      end
+      late = is_late(state, moment, now)
     end
-    if not state then
-      return -- another replica's window, whose counters have expired
-    end
-    state = edit(subject.hash, window.name)
-    if is_late(state, moment, now) then
-      return require("lib.debt").accrue_late(state, terms, amounts, moment)
+    if late then
+      return require("lib.debt.past").accrue_late(counters.edit(hash, name), terms, amounts, moment)
     elseif reopens and kind.opens_by_use then
-      add(state, "uses", 1)
+      add(hash, name, "uses", 1)
     end
     if terms.usd or terms.tokens then
-      require("lib.debt").accrue(state, terms, amounts)
+      require("lib.debt").accrue(hash, name, terms, amounts)
     end
-    add(state, "usd", amounts.usd)
-    add(state, "tokens", amounts.tokens)
-    add(state, "messages", amounts.messages)
-    add(state, "unknown", amounts.unknown)
+    for i = 1, #COUNTED do
+      if amounts[COUNTED[i]] ~= 0 then
+        add(hash, name, COUNTED[i], amounts[COUNTED[i]])
+      end
+    end
   end
 
   -- Whether the period around `now` is open, and has `at` in it.

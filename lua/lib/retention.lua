@@ -8,7 +8,7 @@ local retention = {}
 local function is_lasting(state)
   if not state.ends and (state.usd or state.tokens or state.messages or state.unknown) then
     return true
-  elseif state.limit_usd or state.limit_tokens then
+  elseif state.owed_usd or state.carried_usd or state.owed_tokens or state.carried_tokens then
     local debt = require("lib.debt")
     return debt.unpaid(state, "usd") + debt.unpaid(state, "tokens") > 0
   end
@@ -37,22 +37,28 @@ function retention.tidy(subject, now)
   return lasting and -1 or awaited and redis.call("PTTL", subject.holds.key)
 end
 
+function retention.is_due(hash, needed)
+  local expires = hash.groups[""].expires
+  return not expires or expires - server.RENEWAL < needed
+end
+
 -- Saves the hash and keeps it until after `needed`, and for at least `pinned_for` if that is given.
 -- The stored expiry only grows, so replicas with shorter windows cannot cut it.
 function retention.save(hash, now, needed, pinned_for)
-  local root = hash.groups[""]
-  local due = not root.expires or root.expires - server.RENEWAL < needed
-  local changed = due or pinned_for or root.pinned
-  if changed then
-    root = counters.edit(hash, "")
-    root.expires = due and needed + server.SLACK or root.expires
-    root.pinned = pinned_for and 1 or nil
+  local is_due, was_pinned = retention.is_due(hash, needed), hash.groups[""].pinned
+  if is_due then
+    counters.edit(hash, "").expires = needed + server.SLACK
+  end
+  if pinned_for then
+    counters.set(hash, "", "pinned", 1)
+  elseif was_pinned then
+    counters.edit(hash, "").pinned = nil
   end
   counters.save(hash)
   if pinned_for == -1 then
     redis.call("PERSIST", hash.key)
-  elseif changed then
-    redis.call("PEXPIRE", hash.key, server.text(math.max(root.expires - now, pinned_for or 0)))
+  elseif is_due or pinned_for or was_pinned then
+    redis.call("PEXPIRE", hash.key, server.text(math.max(hash.groups[""].expires - now, pinned_for or 0)))
   end
 end
 

@@ -45,12 +45,10 @@ function server.read(command, key, ...)
   return reply
 end
 
-function server.check_format(key, found)
-  if found ~= server.FORMAT then
-    server.refuse(key, found
-      and "has format " .. found .. ", but this release reads format " .. server.FORMAT .. ": upgrade it"
-      or "has no format field, so it is not part of a ledger")
-  end
+function server.refuse_format(key, found)
+  server.refuse(key, found
+    and "has format " .. found .. ", but this release reads format " .. server.FORMAT .. ": upgrade it"
+    or "has no format field, so it is not part of a ledger")
 end
 
 -- Keeps a key for `span` ms, or for good if that is nil. Unless it `is_new`, never shortens its life.

@@ -3,6 +3,8 @@
 -- The lasting ones are "blocked" and "<window id>:<unit>", where "none" lifts a ceiling. A temporary
 -- one lies over those as "until/blocked" or "until/<window id>/<unit>" = "<time> <value>", where the
 -- value "default" stands for no setting.
+local counters = require("lib.counters")
+
 local settings = {}
 
 local UNITS = { "usd", "tokens", "messages" }
@@ -36,7 +38,7 @@ local function with_own_ceilings(window, groups, now)
   return changed or window
 end
 
-function settings.apply(call, subject, hash)
+local function apply(call, subject, hash)
   if not call.blocked and value_of(hash.groups, "", "blocked", call.now) == 1 then
     call.blocked = subject.spec.owner
   end
@@ -46,6 +48,15 @@ function settings.apply(call, subject, hash)
       windows[i] = with_own_ceilings(window, hash.groups, call.now)
     end
     subject.windows = windows
+  end
+end
+
+function settings.apply(call)
+  local hashes = {}
+  for _, subject in ipairs(call.subjects) do
+    local key = call.keys[call.base + subject.spec.settings]
+    hashes[key] = hashes[key] or counters.load(key, true)
+    apply(call, subject, hashes[key])
   end
 end
 

@@ -13,16 +13,23 @@ local windows = require("lib.windows")
 
 local subjects = {}
 
+local NONE = "none"
+
 local function save(subject, now)
   holds.save(subject.holds)
   if subject.credits then
     require("lib.credits").save(subject.credits)
   end
-  local hash = subject.hash
-  if subject.extend or hash.before or hash.groups[""].pinned then
-    local notes = hash.groups.log
-    local needed = now + math.max(subject.span, notes and notes.width or 0)
+  local hash, notes = subject.hash, subject.hash.groups.log
+  local is_pinned, width = hash.groups[""].pinned, notes and notes.width or 0
+  local needed = now + (width > subject.span and width or subject.span)
+  if not (subject.extend or hash.written or hash.before or is_pinned) then
+    return
+  elseif hash.before or is_pinned or subject.spec.lasting or subject.has_foreign
+    or retention.is_due(hash, needed) then
     retention.save(hash, now, needed, retention.tidy(subject, now))
+  else -- only the counts of open periods have changed
+    counters.save(hash)
   end
 end
 
@@ -56,20 +63,27 @@ local function load_log(call, subject)
   end
 end
 
-local function apply_settings(call, subject)
-  local key = call.keys[call.base + subject.spec.settings]
-  local fields = call.shared[key] or server.read("HGETALL", key)
-  call.shared[key] = fields
-  if fields[1] then
-    require("lib.settings").apply(call, subject, counters.parse(key, fields))
+-- Few subjects have any, so one command looks for those of all.
+local function apply_settings(call)
+  local keys, base, positions, names = call.keys, call.base, call.plan.settings, { nil, nil, nil, nil }
+  for i = 1, #positions do
+    names[i] = keys[base + positions[i]]
+  end
+  if call.shared[names[1]] == NONE and #positions == 1 then
+    return
+  elseif redis.call("EXISTS", unpack(names, 1, #positions)) > 0 then
+    require("lib.settings").apply(call)
+  elseif #positions == 1 then
+    call.shared[names[1]] = NONE
   end
 end
 
 -- `uses` says what the operation does: { journal?, read_only? }. Sets `call.subjects`, `call.blocked`
 -- (the scope that is blocked) and `call.payer` (the subject that has the credits).
 function subjects.open(call, uses)
-  local plan, now, list = call.plan, call.now, {}
-  for index, spec in ipairs(plan.subjects) do
+  local plan, now, list, is_held = call.plan, call.now, { nil, nil, nil, nil }, true
+  for index = 1, #plan.subjects do
+    local spec = plan.subjects[index]
     local subject = load(call, spec, uses.read_only)
     local own, due = subject.own, subject.holds.due
     list[index], subject.spec, subject.windows = subject, spec, spec.windows
@@ -85,13 +99,17 @@ function subjects.open(call, uses)
       subject.credits = subject.credits or require("lib.credits").load(call, spec)
       call.payer = subject
     end
-    -- A turn that settles quietly is booked by its hold's terms alone.
-    if spec.settings and not (own and call.request.quiet and not (plan.thresholds or spec.credits)) then
-      apply_settings(call, subject)
+    is_held = is_held and own
+    if due or subject.unswept then
+      call.has_due = true
     end
     windows.check_clock(subject, now)
   end
   call.subjects = list
+  -- A turn that settles quietly is booked by its holds' terms alone.
+  if plan.settings and not (is_held and call.request.quiet and not (plan.thresholds or call.payer)) then
+    apply_settings(call)
+  end
   if plan.feed and not uses.read_only then
     call.feed = require("lib.feed").open(call)
   end
@@ -113,12 +131,8 @@ end
 -- Books a batch of each subject's lapsed holds, but for that of the turn `own_id`.
 -- Sets `call.has_lapses` if there were any, and `call.unswept` to how many are left.
 function subjects.sweep(call, own_id)
-  local list = subjects.payer_first(call)
-  for i = 1, #list do
-    if list[i].holds.due then
-      require("lib.holds.lapses").sweep(call, list[i], own_id)
-    end
-    call.unswept = list[i].unswept and math.max(call.unswept or 0, list[i].unswept) or call.unswept
+  if call.has_due then
+    require("lib.holds.lapses").sweep(call, subjects.payer_first(call), own_id)
   end
 end
 

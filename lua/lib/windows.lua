@@ -37,6 +37,7 @@ function windows.named(subject, name)
       return list[i]
     end
   end
+  subject.has_foreign = true
   local shape = string.match(name, "/(.*)")
   local word = string.match(shape, "^[%l_]*")
   local kind = CALENDAR_UNITS[word] and "calendar" or word
@@ -65,7 +66,7 @@ end
 
 -- The terms of each window that has periods, by name. With `messages`, a request enters them.
 function windows.terms(subject, now, messages)
-  local periods, list = {}, subject.windows
+  local periods, list = { first = nil, second = nil }, subject.windows
   for i = 1, #list do
     local window = list[i]
     local kind = kinds[window.kind]

@@ -110,6 +110,9 @@ class Plan:
                 "receipts": 1,
                 "feed": feed_for and key_count,
                 "feed_for": feed_for,
+                "settings": sorted(
+                    {each["settings"] for each in self._positions.values() if "settings" in each}
+                ),
                 "has_user": has_user,
                 "tells_split": self.tells_split,
                 "dedupe": options.dedupe_for // MILLISECOND,

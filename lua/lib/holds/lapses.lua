@@ -47,7 +47,7 @@ local function bill(call, subject, id, hold, at)
 end
 
 -- Frees a batch of lapsed holds, and bills each its last checkpoint.
-function lapses.sweep(call, subject, own_id)
+local function sweep(call, subject, own_id)
   local self, now = subject.holds, call.now
   local due = self.due
   self.due = nil
@@ -72,6 +72,15 @@ function lapses.sweep(call, subject, own_id)
   end
   if not own_id then
     subject.own = holds.find(self, call.request.id)
+  end
+end
+
+function lapses.sweep(call, subjects, own_id)
+  for _, subject in ipairs(subjects) do
+    if subject.holds.due then
+      sweep(call, subject, own_id)
+    end
+    call.unswept = subject.unswept and math.max(call.unswept or 0, subject.unswept) or call.unswept
   end
 end
 

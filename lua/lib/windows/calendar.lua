@@ -1,4 +1,4 @@
--- A calendar window comes with the `bounds` of a few periods around now, and their mean `width`.
+-- A calendar window comes with the `bounds` of three periods around now, and their mean `width`.
 --
 -- An anchor can move those bounds at any time. The stored period then goes on, with the new end, unless
 -- the new one starts later. Where the anchor is not known (`adrift`), the stored bounds stand.
@@ -9,11 +9,8 @@ local calendar = { earliest = "starts" }
 
 local function around(window, now)
   local bounds = window.bounds
-  for i = 2, #bounds do
-    if now < bounds[i] then
-      return bounds[i - 1], bounds[i]
-    end
-  end
+  local i = now < bounds[2] and 1 or now < bounds[3] and 2 or 3
+  return bounds[i], bounds[i + 1]
 end
 
 function calendar.covers(state, window, moment, now)
@@ -52,9 +49,8 @@ function calendar.bounds(window, state, now)
 end
 
 function calendar.redate(subject, window, state, now)
-  local ends = end_of(window, state, now)
-  if ends ~= state.ends then
-    counters.edit(subject.hash, window.name).ends = ends
+  if state.ends ~= window.bounds[3] then -- the end of the period that the client took for now
+    counters.set(subject.hash, window.name, "ends", end_of(window, state, now))
   end
 end
 
