@@ -17,7 +17,8 @@ local function take(call, cap)
     local subject = list[i]
     local hold = taking.enter(call, subject, takes_message(call))
     hold.slot, hold.spend, hold.cap = not request.unchecked or nil, request.spend, cap
-    taking.hold(call, subject, hold, admission.amounts(call, subject, cap))
+    local usd, tokens = admission.amounts(call, subject, cap)
+    taking.hold(call, subject, hold, usd, tokens)
   end
 end
 

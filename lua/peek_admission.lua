@@ -11,5 +11,5 @@ end
 
 return function(call)
   subjects.open(call, USES)
-  return admission.refusal(call, admission.decide(call, takes_message, true))
+  return require("lib.admission.refusing").answer(call, admission.decide(call, takes_message, true))
 end

@@ -49,7 +49,8 @@ return function(call)
     if has_lapsed then
       taking.enter_again(call, subject, hold)
     end
-    taking.hold(call, subject, hold, admission.amounts(call, subject))
+    local usd, tokens = admission.amounts(call, subject)
+    taking.hold(call, subject, hold, usd, tokens)
   end
   return { "admitted", renewing.close(call), first and first.began or call.now, false, 0, false }
 end

@@ -1,7 +1,7 @@
 -- Decides whether a request fits every window of every subject, and how much output it may have.
 --
 -- A request asks for `usd` and `tokens`, on top of what its turn is `committed` to already, and perhaps
--- for `output`: { most, least, price (micro-USD for a million tokens of the cap), choices }.
+-- for `output`; see lib/admission/output.lua.
 local ceilings = require("lib.ceilings")
 local subjects = require("lib.subjects")
 local taking = require("lib.holds.taking")
@@ -12,19 +12,17 @@ local admission = {}
 local UNLIMITED = math.huge
 local kinds, room_in = windows.kinds, ceilings.room
 
-local function with_output(usd, tokens, output, cap)
-  return usd + math.ceil(cap * output.price / 1000000), tokens + cap * output.choices
-end
-
 -- What the turn is to hold in this subject, with an output cap of `cap`: usd and tokens.
+-- Also returns what of that it was `committed` to, if any.
 function admission.amounts(call, subject, cap)
   local share = subjects.share(call, subject)
   local usd, tokens, committed = share.usd, share.tokens, share.committed
   if cap then
-    usd, tokens = with_output(usd, tokens or 0, call.request.output, cap)
+    local more_usd, more_tokens = require("lib.admission.output").cost(call.request.output, cap)
+    usd, tokens = usd + more_usd, (tokens or 0) + more_tokens
   end
   if committed then
-    return usd + committed.usd, (tokens or 0) + committed.tokens
+    return usd + committed.usd, (tokens or 0) + committed.tokens, committed
   end
   return usd, tokens
 end
@@ -45,27 +43,24 @@ local function least_room(subject, now)
   return least_usd, least_tokens, least_messages, is_lower_bound
 end
 
--- The largest cap that `usd` and `tokens` pay for.
-local function affordable(output, cap, usd, tokens)
-  if with_output(0, 0, output, cap) > usd and output.price > 0 then
-    cap = math.floor(usd * 1000000 / output.price)
-  end
-  return math.min(cap, math.floor(tokens / output.choices))
-end
-
 -- Sets `subject.need`: the room that each unit must have beside other turns' holds, or false if it needs
 -- none. `least_usd` must be left however little is asked for. Returns whether it fits, the cap, the dollars
 -- left, and whether those are a lower bound.
 local function weigh(call, subject, least_usd, takes_message, cap)
   local output, held, own = call.request.output, subject.holds, subject.own
-  local committed = subjects.share(call, subject).committed
-  local usd, tokens = admission.amounts(call, subject, output and output.least)
-  usd = math.max(usd, least_usd + (committed and committed.usd or 0))
-  tokens = math.max(tokens or 0, 1 + (committed and committed.tokens or 0))
+  local usd, tokens, committed = admission.amounts(call, subject, output and output.least)
+  local least_tokens = 1
+  if committed then
+    least_usd, least_tokens = least_usd + committed.usd, least_tokens + committed.tokens
+  end
+  usd = usd > least_usd and usd or least_usd
+  tokens = tokens and tokens > least_tokens and tokens or least_tokens
 
-  local is_live = own and not own.lapsed
-  local own_usd, own_tokens = is_live and own.usd or 0, is_live and own.tokens or 0
-  local covered_usd, covered_tokens = taking.covered(own)
+  local own_usd, own_tokens, covered_usd, covered_tokens = 0, 0, 0, 0
+  if own then
+    covered_usd, covered_tokens = taking.covered(own)
+    own_usd, own_tokens = not own.lapsed and own.usd or 0, not own.lapsed and own.tokens or 0
+  end
   local billed_usd, billed_tokens = covered_usd - own_usd, covered_tokens - own_tokens
   local need = {
     usd = usd > covered_usd and usd - billed_usd, tokens = tokens > covered_tokens and tokens - billed_tokens,
@@ -79,8 +74,9 @@ local function weigh(call, subject, least_usd, takes_message, cap)
     or takes_message and room_messages < 1)
   if fits and output then
     usd, tokens = admission.amounts(call, subject, 0)
-    cap = affordable(output, cap, math.max(room_usd + billed_usd, covered_usd) - usd,
-      math.max(room_tokens + billed_tokens, covered_tokens) - tokens)
+    usd = math.max(room_usd + billed_usd, covered_usd) - usd
+    tokens = math.max(room_tokens + billed_tokens, covered_tokens) - tokens
+    cap = require("lib.admission.output").affordable(output, cap, usd, tokens)
   end
   return fits, cap, room_usd, is_lower_bound
 end
@@ -106,24 +102,6 @@ function admission.decide(call, takes_message, starts)
   return { fits = fits, busy = busy, cap = cap, left = left, lower_bound = lower_bound }
 end
 
-function admission.refusal(call, verdict, owner)
-  local readings = require("lib.readings").of(call, true)
-  return { "refused", subjects.close(call, owner), readings, verdict.busy and 1 or 0 }
-end
-
--- Even a refused request opens a period that has debt to pay.
-local function open_indebted(call)
-  for _, subject in ipairs(call.subjects) do
-    for _, window in ipairs(subject.windows) do
-      local kind = windows.kinds[window.kind]
-      local state = window.carry and select(5, kind.spent(subject, window, call.now))
-      if state and require("lib.debt").is_involved(state) then
-        kind.enter(subject, window, call.now, 0)
-      end
-    end
-  end
-end
-
 -- The answer to a request that is not to go ahead, if any. One that another hash slot has `refused` only
 -- reads. Lapsed holds count until they are swept, so where they might decide, the client has that done first.
 function admission.turn_away(call, verdict, owner)
@@ -131,10 +109,10 @@ function admission.turn_away(call, verdict, owner)
   if call.unswept and not call.blocked and (not verdict.fits or output and verdict.cap < output.most) then
     return { "unswept", call.unswept }
   elseif request.dry_run then
-    return admission.refusal(call, verdict)
+    return require("lib.admission.refusing").answer(call, verdict)
   elseif request.refused or not verdict.fits then
-    open_indebted(call)
-    return admission.refusal(call, verdict, owner)
+    require("lib.admission.refusing").open_indebted(call)
+    return require("lib.admission.refusing").answer(call, verdict, owner)
   end
 end
 

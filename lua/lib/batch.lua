@@ -50,7 +50,7 @@ function batch.run(operation, keys, args)
   local now, requests = given.now or server.now(), given.calls
   local saves = { nil, nil, nil, nil, nil, nil, nil, nil, size = 0 }
   local answers, shared, base = { now, nil }, { first = nil, second = nil, third = nil }, 0
-  server.work = 0
+  server.work, server.runs = 0, server.runs + 1
   for i = 1, #requests do
     local request = requests[i]
     local plan = plan_of(args[1 + (request.plan or 1)])

@@ -13,18 +13,18 @@ local NUMBERS = {
   expires = true, width = true, limit_usd = true, limit_tokens = true, pinned = true,
 }
 
--- What each field's name says: { group, counter, whether it is a number }.
--- A Function keeps that between calls.
-local known, known_count = {}, 0
+-- Each field's group and counter, which only a Function is around long enough to gain from.
+local group_of, counter_of, known = {}, {}, 0
 
-local function learn(field)
-  if known_count == MOST_FIELDS then
-    known, known_count = {}, 0
+local function split(field)
+  local name, counter = match(field, "^([^:]*):(.*)")
+  if server.runs > 1 then
+    if known == MOST_FIELDS then
+      group_of, counter_of, known = {}, {}, 0
+    end
+    group_of[field], counter_of[field], known = name or "", counter or field, known + 1
   end
-  local group, name = match(field, "^([^:]*):(.*)")
-  local meaning = { group or "", name or field, NUMBERS[name or field] }
-  known[field], known_count = meaning, known_count + 1
-  return meaning
+  return name or "", counter or field
 end
 
 -- `fields` is the reply to HGETALL. With `has_text`, any of them may be text.
@@ -33,13 +33,17 @@ function counters.parse(key, fields, has_text)
   local root = { format = nil, expires = nil, pinned = nil }
   local groups = { [""] = root, log = nil, first = nil, second = nil }
   for i = 1, #fields, 2 do
-    local value, meaning = fields[i + 1], known[fields[i]] or learn(fields[i])
-    local group = groups[meaning[1]]
+    local field, value = fields[i], fields[i + 1]
+    local name, counter = group_of[field], counter_of[field]
+    if not name then
+      name, counter = split(field)
+    end
+    local group = groups[name]
     if not group then
       group = { usd = nil, tokens = nil, messages = nil, starts = nil, ends = nil }
-      groups[meaning[1]] = group
+      groups[name] = group
     end
-    group[meaning[2]] = value == "1" and 1 or meaning[3] and not has_text and value + 0 or tonumber(value)
+    group[counter] = value == "1" and 1 or not has_text and NUMBERS[counter] and value + 0 or tonumber(value)
       or value
   end
   if root.format ~= server.FORMAT and fields[1] then

@@ -12,10 +12,10 @@ local holds = {}
 holds.BATCH = 20 -- lapsed holds that one script books for one subject
 holds.SHORTEST_LIFE = 90 * 86400000 -- of a key that has records
 holds.LATE_SETTLE = 7 * 86400000 -- how long a lapsed hold is remembered
+holds.LEASE = "(%d+) (.*)"
 
-local BATCH, LEASE = server.text(holds.BATCH), "(%d+) (.*)"
 local SMALL = { ["0"] = 0, ["1"] = 1 } -- reading a number is slow
-local call, read, text, match = redis.call, server.read, server.text, string.match
+local call, read, text = redis.call, server.read, server.text
 
 -- Returns the holds, and the record of turn `id`. `due` has any lapsed leases: { id, time, ... }.
 function holds.load(key, leases_key, id, now)
@@ -29,13 +29,12 @@ function holds.load(key, leases_key, id, now)
   end
   self.records, self.usd = SMALL[fields[1]] or fields[1] + 0, fields[2] + 0
   self.tokens, self.running = SMALL[fields[3]] or fields[3] + 0, SMALL[fields[4]] or fields[4] + 0
-  if self.lease and fields[6] then -- the only lease is this turn's, whose hold is not swept
-    return self, cjson.decode(fields[6])
+  if not (self.lease and fields[6]) then
+    local due = read("ZRANGEBYSCORE", leases_key, "-inf", text(now), "WITHSCORES", "LIMIT", "0", holds.BATCH)
+    self.due = due[1] and due
   end
-  local due = read("ZRANGEBYSCORE", leases_key, "-inf", text(now), "WITHSCORES", "LIMIT", "0", BATCH)
-  self.due = due[1] and due
   if self.lease then
-    local ends, holder = match(self.lease, LEASE)
+    local ends, holder = string.match(self.lease, holds.LEASE)
     self.due = ends + 0 <= now and { holder, ends } or self.due
   end
   return self, fields[6] and cjson.decode(fields[6])
@@ -84,47 +83,9 @@ function holds.lease(subject, plan, id, hold, now, lease)
   holds.put(subject.holds, id, hold, now + lease, not lasting and span or nil)
 end
 
-local function save_sums(self, ...)
+function holds.save_sums(self, ...)
   call("HSET", self.key, "records", text(self.records), "usd", text(self.usd), "tokens", text(self.tokens),
     "running", text(self.running), ...)
-end
-
-local function save_several(self)
-  local key, leases_key, changes = self.key, self.leases_key, self.changes
-  local records, leases, dropped_records, dropped_leases = {}, {}, {}, {}
-  for id, change in pairs(changes) do
-    local size = #records
-    if change.hold then
-      records[size + 1], records[size + 2] = "turn:" .. id, cjson.encode(change.hold)
-      leases[size + 1], leases[size + 2] = text(change.due), id
-    else
-      dropped_records[#dropped_records + 1], dropped_leases[#dropped_leases + 1] = "turn:" .. id, id
-    end
-  end
-  if self.lease then
-    local due, holder = match(self.lease, LEASE)
-    dropped_records[#dropped_records + 1] = "lease"
-    if not changes[holder] then
-      leases[#leases + 1], leases[#leases + 2] = due, holder
-    end
-  end
-  save_sums(self, unpack(records))
-  if dropped_records[1] then
-    call("HDEL", key, unpack(dropped_records))
-  end
-  if dropped_leases[1] then
-    call("ZREM", leases_key, unpack(dropped_leases))
-  end
-  if leases[1] then
-    call("ZADD", leases_key, unpack(leases))
-    server.keep(key, self.span, not self.exists)
-    if self.lease or not self.exists then -- the leases key is new
-      local life = call("PTTL", key)
-      server.keep(leases_key, life >= 0 and life, true)
-    else
-      server.keep(leases_key, self.span)
-    end
-  end
 end
 
 function holds.save(self)
@@ -137,10 +98,11 @@ function holds.save(self)
   end
   local id, change = next(changes)
   if is_lone and self.records == 1 and change.hold and not next(changes, id) then
-    save_sums(self, "turn:" .. id, cjson.encode(change.hold), "lease", string.format("%d %s", change.due, id))
+    local lease = string.format("%d %s", change.due, id)
+    holds.save_sums(self, "turn:" .. id, cjson.encode(change.hold), "lease", lease)
     server.keep(self.key, self.span, true)
   else
-    save_several(self)
+    require("lib.holds.several")(self)
   end
 end
 

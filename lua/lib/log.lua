@@ -35,7 +35,7 @@ function log.plus(slot, at, amounts)
 end
 
 function log.load(key)
-  return { key = key, head = parse(server.read("ZRANGE", key, "-1", "-1")[1]) }
+  return { key = key, head = parse(server.read("ZRANGE", key, "-1", "-1")[1]), asked = nil, found = nil }
 end
 
 -- The last slot at or before `time`: the running totals as they stood then.
@@ -43,7 +43,11 @@ function log.upto(self, time)
   if time >= self.head.at then
     return self.head
   end
-  return parse(call("ZREVRANGEBYSCORE", self.key, text(time), "-inf", "LIMIT", "0", "1")[1])
+  if self.asked ~= time then -- whatever changes an older slot forgets this
+    self.found = parse(call("ZREVRANGEBYSCORE", self.key, text(time), "-inf", "LIMIT", "0", "1")[1])
+    self.asked = time
+  end
+  return self.found
 end
 
 -- The first slot after `time`, if any.
@@ -65,6 +69,7 @@ function log.add(self, time, amounts)
   if time >= self.head.at then
     self.head = slot
   end
+  self.asked = nil
 end
 
 -- Deletes some slots at or before `time`. The last of them stays as the base of the sums,

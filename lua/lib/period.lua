@@ -20,6 +20,14 @@ local function add(hash, name, counter, amount)
   set(hash, name, counter, amount < 0 and 0 or amount > MOST and MOST or amount)
 end
 
+local function backfill(...)
+  require("lib.period.dated").backfill(...)
+end
+
+local function reset(...)
+  require("lib.period.dated").reset(...)
+end
+
 -- Completes a kind (see lib/windows.lua) that has:
 --   covers(state, window, moment, now)     whether the stored period lasts past `moment`
 --   start(new, old, window, opens, now)    dates the period after `old`, and returns how many idle ones
@@ -140,32 +148,7 @@ function period.kind(kind)
     end
   end
 
-  -- Whether the period around `now` is open, and has `at` in it.
-  local function includes(subject, window, at, now)
-    local state = select(5, kind.spent(subject, window, now))
-    return (state.starts or not kind.opens_by_use) and at >= (state.starts or at), state
-  end
-
-  function kind.backfill(subject, window, amounts, at, now)
-    local is_included, state = includes(subject, window, at, now)
-    if is_included and at >= (state.reset_at or at) then
-      kind.book(subject, window, kind.terms(subject, window, now), amounts, now, now, now)
-    end
-  end
-
-  -- A reset from the past (`at` is before `now`) counts only for the period that it was in.
-  function kind.reset(subject, window, at, now)
-    local is_included, state = includes(subject, window, at, now)
-    if at >= now or is_included then
-      local new = { resets = (state.resets or 0) + 1, reset_at = at }
-      if not kind.opens_by_use then
-        new.starts, new.ends = kind.bounds(window, state, now)
-        new.starts, new.ends = new.starts or nil, new.ends or nil
-      end
-      counters.replace(subject.hash, window.name, new)
-    end
-  end
-
+  kind.backfill, kind.reset = backfill, reset
   return kind
 end
 

@@ -11,6 +11,7 @@ server.FORMAT = 1
 
 -- Upkeep that this script has done so far, in units of about one call. See lib/batch.lua.
 server.work = 0
+server.runs = 0 -- since this module was loaded: only a Function gets past 1
 
 -- Redis formats a Lua number as a float, which is slow and keeps too few digits in places.
 function server.text(number)

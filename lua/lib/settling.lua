@@ -13,7 +13,7 @@ function settling.book(call, subject, split, enters)
   local request, share, hold = call.request, subjects.share(call, subject), subject.own
   local spend = share.spend
   if hold and hold.billed then
-    spend = require("lib.entries").beyond(spend, hold.billed)
+    spend = require("lib.holds.billed").beyond(hold.billed, spend)
   end
   if not hold then
     hold = require("lib.holds.taking").stand_in(call, subject, enters and spend[1])

@@ -6,6 +6,7 @@ local windows = require("lib.windows")
 
 local thresholds = {}
 
+local UNITS = { "usd", "tokens", "messages" }
 local NOBODY = "?" -- the feed has the event, but no callback has been given it
 
 local function parse(mark)
@@ -30,7 +31,8 @@ end
 local function cross(call, subject, window, event, state, owner, events)
   local plan, now = call.plan, call.now
   event.starts, event.ends = windows.kinds[window.kind].bounds(window, state, now)
-  if event.ends and event.ends + server.RENEWAL <= now then -- so its marks may have expired
+  event.limit = window[event.unit] or 0
+  if event.limit == 0 or event.ends and event.ends + server.RENEWAL <= now then -- its marks may have expired
     return
   end
   for _, share in ipairs(plan.thresholds) do
@@ -51,24 +53,23 @@ end
 
 -- The events that `owner` must deliver: { window, unit, threshold, used, limit, starts, ends }.
 function thresholds.cross(call, owner)
-  local events, lowest = {}, call.plan.thresholds[1] + 0
-  local function check(subject, window, unit, used, state)
-    local limit = window[unit]
-    if limit and limit > 0 and used / limit >= lowest then
-      cross(call, subject, window, { unit = unit, used = used, limit = limit }, state, owner, events)
-    end
-  end
-  for _, subject in ipairs(call.subjects) do
-    for _, window in ipairs(subject.windows) do
+  local events, lowest, now = nil, call.plan.thresholds[1] + 0, call.now
+  for i = 1, #call.subjects do
+    local subject = call.subjects[i]
+    for j = 1, #subject.windows do
+      local window = subject.windows[j]
       -- The stored period, which a late turn may have just filled, even if it has ended.
-      local kind = windows.kinds[window.kind]
-      local usd, tokens, messages, _, state = kind.spent(subject, window, call.now, true)
-      check(subject, window, "usd", usd, state)
-      check(subject, window, "tokens", tokens, state)
-      check(subject, window, "messages", messages, state)
+      local usd, tokens, messages, _, state = windows.kinds[window.kind].spent(subject, window, now, true)
+      if window.usd and usd / window.usd >= lowest or window.tokens and tokens / window.tokens >= lowest
+        or window.messages and messages / window.messages >= lowest then
+        events = events or {}
+        for index, used in ipairs({ usd, tokens, messages }) do
+          cross(call, subject, window, { unit = UNITS[index], used = used }, state, owner, events)
+        end
+      end
     end
   end
-  return events[1] and events
+  return events and events[1] and events
 end
 
 -- Re-arms what an undone call had marked: no callback was given those events.

@@ -183,3 +183,20 @@ def test_history_is_in_order_of_time_when_lapses_are_booked_late(make, clock):
     limiter.charge(usd=1, user="anna")
     limiter.spending("anna")
     assert [entry.at.minute for entry in limiter.history("anna")] == [40] + [1] * len(turns)
+
+
+def test_a_late_settle_books_the_rest_to_the_model_that_spent_it(make, clock):
+    limiter = make(Total(usd=9))
+    turn = limiter.begin("anna")
+    for model in "big", "small":
+        turn.record(usd=1, model=model)
+    turn.checkpoint()
+    clock.advance("1m")
+    limiter.spending("anna")
+    turn.record(usd=2, model="big")
+    turn.settle()
+    assert sorted((entry.model, entry.usd) for entry in limiter.history("anna")) == [
+        ("big", 1),
+        ("big", 2),
+        ("small", 1),
+    ]

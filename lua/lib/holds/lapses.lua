@@ -1,17 +1,12 @@
 -- Holds whose leases have run out. A hold's `billed` is what its lapses have charged so far.
+local billing = require("lib.holds.billed")
 local booking = require("lib.booking")
-local entries = require("lib.entries")
 local holds = require("lib.holds")
 local server = require("lib.server")
 
 local lapses = {}
 
-local function add_to(sums, more)
-  for name, amount in pairs(more) do
-    sums[name] = (sums[name] or 0) + amount
-  end
-  return sums
-end
+local add_to = billing.add_to
 
 -- What the subject with the credits billed for this turn's lapse, if that is in this script.
 local function split_of(call, subject, id)
@@ -20,17 +15,16 @@ local function split_of(call, subject, id)
 end
 
 local function bill(call, subject, id, hold, at)
-  local list = hold.billed and entries.beyond(hold.spend, hold.billed) or hold.spend
+  local list = hold.billed and billing.beyond(hold.billed, hold.spend) or hold.spend
   local billed = hold.billed or { usd = 0, tokens = 0, unknown = 0 }
   for _, entry in ipairs(list) do
     entry.estimated = true
-    billed.usage = entry.usage and add_to(billed.usage or {}, entry.usage) or billed.usage
   end
   local amounts, slot_time, credit = booking.book(call, subject, hold, {
     entries = list, at = at, turn = id, event = id .. ".lapse" .. (hold.serial or 0),
     split = hold.paid_elsewhere and split_of(call, subject, id),
   })
-  add_to(billed, { usd = amounts.usd, tokens = amounts.tokens, unknown = amounts.unknown })
+  billing.add(billed, list)
   add_to(billed, { credit = credit ~= 0 and credit or nil })
   billed.credit_unknown = billed.credit_unknown or not credit or nil
   billed.payments = amounts.payments and add_to(billed.payments or {}, amounts.payments) or billed.payments

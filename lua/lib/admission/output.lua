@@ -1,0 +1,17 @@
+-- A request's `output`: { most, least, price (micro-USD for a million tokens of the cap), choices }.
+local output = {}
+
+-- What a cap costs: usd and tokens.
+function output.cost(asked, cap)
+  return math.ceil(cap * asked.price / 1000000), cap * asked.choices
+end
+
+-- The largest cap, up to `cap`, that `usd` and `tokens` pay for.
+function output.affordable(asked, cap, usd, tokens)
+  if output.cost(asked, cap) > usd and asked.price > 0 then
+    cap = math.floor(usd * 1000000 / asked.price)
+  end
+  return math.min(cap, math.floor(tokens / asked.choices))
+end
+
+return output
