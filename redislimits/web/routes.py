@@ -8,12 +8,14 @@ from typing import Any, TypeAlias
 
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from redislimits.errors import LedgerUnavailable, LimitExceeded, quoted
 from redislimits.limiter.asynchronous import AsyncLimiter
 from redislimits.limiter.blocking import Limiter
+from redislimits.limiter.spend import label
 from redislimits.policy.who import Id, Who
 from redislimits.web.uninterrupted import to_the_end
 
@@ -92,10 +94,18 @@ def _spending(limiter: AsyncLimiter | Limiter, who: Identify | None) -> Endpoint
         caller = await _call(who, request)
         if not isinstance(caller, Who):
             caller = Who(caller, None, {})
-        found = await _call(limiter.spending, caller.user, caller.chat, scopes=caller.scopes)
+        model = _model_in(request)
+        found = await _call(limiter.spending, caller.user, caller.chat, scopes=caller.scopes, model=model)
         return JSONResponse(found.public(), headers={"Cache-Control": "no-store"})
 
     return spending
+
+
+def _model_in(request: Request) -> str | None:
+    try:
+        return label(request.query_params.get("model") or None, "model")
+    except ValueError as error:
+        raise HTTPException(400, str(error)) from None
 
 
 def _script() -> Endpoint:

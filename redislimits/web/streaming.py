@@ -51,9 +51,9 @@ class _Client:
 class TurnResponse(StreamingResponse):
     """Streams `content` inside `turn`: admitted before the first byte, settled before the last.
 
-    `turn` comes from either limiter's `turn()` or `begin()`. It is settled however the response ends, once
-    `content` has cleaned up. The headers wait for the first chunk, so that a refusal, or an error raised
-    until then, reaches the application's exception handlers.
+    `turn` comes from either limiter's `turn()` or `begin()`. Metered clients bill it while `content` runs.
+    It is settled however the response ends, once `content` has cleaned up. The headers wait for the first
+    chunk, so that a refusal, or an error raised until then, reaches the application's exception handlers.
     """
 
     def __init__(
@@ -98,7 +98,8 @@ class TurnResponse(StreamingResponse):
             if client.gone.done() and not begun:
                 await turn.cancel()
                 return
-            await self._stream_until_gone(client)
+            with self._turn.activate():
+                await self._stream_until_gone(client)
             if not client.complete and self._turn._terms.prompt_tokens:
                 # Stopping is charged like a cancellation. With no prompt to go by, the reservation stands in.
                 await turn.__aexit__(asyncio.CancelledError, asyncio.CancelledError(), None)

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import contextvars
 from collections.abc import Awaitable, Callable, Iterable
+from functools import cached_property
 from typing import Generic, Self, TypeVar, cast
 
 import anyio
@@ -37,15 +39,20 @@ class ThreadedIterator(Generic[T]):
     def __init__(self, items: Iterable[T]) -> None:
         self._items = iter(items)
 
+    @cached_property
+    def _context(self) -> contextvars.Context:
+        """One for all steps, so that a block that the iterable enters is still current after a `yield`."""
+        return contextvars.copy_context()
+
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> T:
-        item = await in_thread(next, self._items, _END)
+        item = await in_thread(self._context.run, next, self._items, _END)
         if item is _END:
             raise StopAsyncIteration
         return cast(T, item)
 
     async def aclose(self) -> None:
         if close := getattr(self._items, "close", None):
-            await in_thread(close)
+            await in_thread(self._context.run, close)

@@ -60,6 +60,16 @@ def test_who_can_name_a_chat_and_scopes(app, build):
     assert [window["share"] for window in client.get("/spending").json()["windows"]] == [0.25, 0.5]
 
 
+def test_the_query_can_name_a_model(app, build):
+    limiter = build("memory://", Total(usd=1, models=["m"], id="m"))
+    limiter.charge(usd=1, user="anna", model="m")
+    client = client_of(app, limiter)
+    states = [client.get("/spending", params={"model": name}).json()["state"] for name in ("m", "other", "")]
+    assert states == ["exhausted", "ok", "ok"]
+    response = client.get("/spending", params={"model": "m" * 5000})
+    assert (response.status_code, "model" in response.text) == (400, True)
+
+
 def test_a_refusal_carries_its_headers(app, build):
     client = client_of(app, build("memory://", FirstUse("5h", messages=1)))
     assert client.get("/chat").text == "Hello"
