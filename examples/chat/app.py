@@ -4,8 +4,10 @@ import logging
 import uuid
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Literal
+from urllib.parse import quote
 
 from fastapi import Body, FastAPI, HTTPException, Request, Response
 from fastapi.middleware.trustedhost import TrustedHostMiddleware
@@ -50,7 +52,20 @@ def visitor(request: Request) -> uuid.UUID:
         raise HTTPException(401, "Reload the page to start a session.") from None
 
 
-def create_app(limiter: AsyncLimiter, openai: AsyncOpenAI, model: str) -> FastAPI:
+def create_app(
+    limiter: AsyncLimiter,
+    *,
+    endpoint: str,
+    key: str,
+    models: list[str],
+    max_output_tokens: int,
+    top_up_usd: Decimal,
+) -> FastAPI:
+    """`models` are tried in order, until one has room in its windows."""
+    # Each call through this client is checked, capped to what the budget can pay for, and billed.
+    metered = limiter.async_http_client(max_output_tokens=max_output_tokens)
+    openai = AsyncOpenAI(base_url=endpoint, api_key=key, http_client=metered)
+
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         async with openai:
@@ -61,33 +76,45 @@ def create_app(limiter: AsyncLimiter, openai: AsyncOpenAI, model: str) -> FastAP
     app.mount("/static", StaticFiles(directory=STATIC))
     install(app, limiter, who=visitor)
 
-    async def reply(turn: AsyncTurn, prompt: list[Any]) -> AsyncIterator[str]:
+    async def reply(turn: AsyncTurn, model: str, prompt: list[Any]) -> AsyncIterator[str]:
         began = False
         try:
-            chunks = await openai.chat.completions.create(
-                model=model, messages=prompt, stream=True, stream_options={"include_usage": True}
-            )
-            async for chunk in turn.stream(chunks):
-                if chunk.choices and (text := chunk.choices[0].delta.content):
-                    began = True
-                    yield text
+            async with await openai.chat.completions.create(
+                model=model, messages=prompt, stream=True
+            ) as chunks:
+                async for chunk in chunks:
+                    if chunk.choices and (text := chunk.choices[0].delta.content):
+                        began = True
+                        yield text
         except Exception as error:
             if began:
                 raise
             log.error("The model did not answer: %r", error)  # not for the browser: it may quote a balance
         if not began:
             await turn.cancel()  # the visitor gets their message back
-            raise HTTPException(502, "The model did not answer.")
+            raise turn.refusal or HTTPException(502, "The model did not answer.")
 
     @app.post("/chat")
     async def chat(request: Request, messages: Annotated[list[Message], Body(min_length=1)]) -> Response:
         prompt = prompt_of(messages)
-        turn = limiter.turn(visitor(request), model=model, prompt=prompt)
-        return TurnResponse(turn, reply(turn, prompt))
+        turn = await limiter.begin(
+            visitor(request),
+            model=models[0],
+            fallback=models[1:],
+            prompt=prompt,
+            max_output_tokens=max_output_tokens,
+        )
+        model = str(turn.model)
+        return TurnResponse(turn, reply(turn, model, prompt), headers={"X-Model": quote(model)})
+
+    @app.post("/pretend-payment", status_code=204)
+    async def pretend_payment(request: Request, payment: Annotated[uuid.UUID, Body(embed=True)]) -> None:
+        """Anyone can call this, and nobody pays. Grant real credits from your payment provider's webhook."""
+        await limiter.grant(top_up_usd, id=payment, user=visitor(request))
 
     @app.get("/model")
     async def about() -> dict[str, object]:
-        return {"name": model, "scripted": model == scripted.MODEL}
+        return {"name": models[0], "scripted": models[0] in scripted.PRICES}
 
     @app.get("/")
     async def page(request: Request) -> Response:

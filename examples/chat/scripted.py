@@ -3,24 +3,25 @@
 from examples.provider import Reply, Request
 from redislimits import Price
 
-MODEL = "scripted"
-PRICE = Price(input=2, output=28)
+PRICES = {"scripted-large": Price(input="0.5", output=24), "scripted-small": Price(input="0.2", output=10)}
+LONGEST_REPLY = 56  # tokens
 
 REPLIES = [
     "There is no model here: I read from a script, whatever you ask. The rest is real. This reply came "
-    "through the OpenAI SDK, and its tokens were priced and charged to you as it ended. Keep talking, and "
-    "watch your limits fill.",
-    "Every turn is checked against all of your limits before the first word, in one round trip to the "
-    "ledger. Press Stop while I am typing and you still pay for what was written, by an estimate, because "
-    "the provider's own count never arrives.",
+    "through the OpenAI SDK, whose metered client charged you for it. Keep talking, and watch your limits.",
+    "Press Stop while I am typing and you pay only for what was written, by an estimate, because the "
+    "provider's own count never arrives. The large model gives two replies in each window. Then a "
+    "cheaper one takes over.",
     "The notice above the input warns you as a limit gets close. Your browser is only told shares and "
-    "reset times, never prices. A reply that has begun is always allowed to finish, even if it takes you "
-    "over the limit.",
-    "Once a limit is reached, the server refuses new turns with a 429 and the input is disabled. There is "
-    "no need to reload: leave this page open, and it unlocks by itself when the limit resets.",
+    "reset times, never prices. Each reply is capped to what is left, so that it cannot overspend.",
+    "When too little is left for a reply, the server refuses new turns with a 429 and the input locks. "
+    "There is no need to reload: leave this page open, and it unlocks when the limit resets.",
+    "If you would rather not wait, add pretend credits. No money changes hands. Your plan pays first, "
+    "credits pay the rest, and the notice tells you while they do. Your daily limit still applies.",
 ]
 
 
 def reply(request: Request) -> Reply:
     answered = sum(message["role"] == "assistant" for message in request.body["messages"])
-    return Reply(REPLIES[answered % len(REPLIES)], pause=0.02)
+    text = REPLIES[answered % len(REPLIES)]
+    return Reply(text, input_tokens=len(request.prompt) // 4, output_tokens=len(text) // 4, pause=0.02)

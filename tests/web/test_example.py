@@ -7,7 +7,6 @@ from decimal import Decimal
 from uuid import uuid4
 
 import pytest
-from openai import AsyncOpenAI
 from playwright.sync_api import expect
 
 from examples.chat import scripted
@@ -18,7 +17,7 @@ from tests.servers import wait_until
 from tests.web.serving import Process, http, serve
 
 CEILING = Decimal("0.4321")
-WINDOWS = [FirstUse("5h", usd=CEILING), Calendar("day", messages=30)]
+WINDOWS = [FirstUse("5h", usd=CEILING, credits=True), Calendar("day", messages=30)]
 PRICES = {"m": Price(input=3, output=15)}
 TEXT = Reply().text
 COSTLY = Reply(input_tokens=63_000, output_tokens=280)  # $0.1932, which is 44.7% of the ceiling
@@ -32,6 +31,7 @@ class Chat:
         self.questions, self.answers = page.locator(".user"), page.locator(".assistant")
         self.used = page.locator("#meters b").first
         self.send_button, self.stop_button = page.locator("#send"), page.locator("#stop")
+        self.pay_button = page.get_by_role("button", name="Add pretend credits")
         page.goto(url)
 
     @property
@@ -77,7 +77,8 @@ def start(namespace, clock, provider, sent):
 
     def start(redis):
         limiter = AsyncLimiter(redis, WINDOWS, namespace=namespace, clock=clock, prices=PRICES, timeout=10)
-        app = create_app(limiter, AsyncOpenAI(base_url=f"{provider.url}/v1", api_key="test"), "m")
+        endpoint = {"endpoint": f"{provider.url}/v1", "key": "test", "models": ["m"]}
+        app = create_app(limiter, **endpoint, max_output_tokens=2000, top_up_usd=CEILING)
 
         async def recorded(scope, receive, send):
             async def record(message):
@@ -135,6 +136,19 @@ def test_from_warning_to_exhausted_to_usable_again(chat, provider, ledger, clock
     cost = ledger.history(chat.user)[0].usd
     assert {"/", "/chat", "/spending", "/spending-notice.js"} <= {path for path, _ in sent}
     assert_no_dollars(sent, CEILING, cost, 2 * cost, 3 * cost, CEILING - cost, CEILING - 2 * cost)
+
+
+def test_pretend_credits_are_added_once_and_open_a_full_window(chat, provider, ledger, sent):
+    ledger.charge(usd=CEILING, user=chat.user)
+    chat.page.reload()
+    expect(chat.input).to_be_disabled()
+    chat.pay_button.dblclick()
+    expect(chat.notice).to_contain_text("Using credits until your 5-hour limit resets ")
+    chat.send()
+    expect(chat.answers).to_have_text(TEXT)
+    expect(chat.send_button).to_be_visible()
+    assert ledger.spending(chat.user).credit_usd == CEILING - provider.usd < CEILING
+    assert_no_dollars(sent, CEILING, CEILING - provider.usd)
 
 
 def test_refused_text_returns_to_the_input_beside_a_full_meter(chat, provider, ledger, sent):
@@ -276,19 +290,22 @@ def test_an_outage_is_reported_until_redis_is_back(page, start, own_server):
     expect(chat.problem).to_be_empty()
 
 
-def test_the_environment_chooses_the_endpoint_and_the_ledger(own_server, provider):
-    settings = {"OPENAI_BASE_URL": f"{provider.url}/v1", "OPENAI_MODEL": "m", "REDIS_URL": own_server.url}
+def test_the_environment_chooses_the_endpoint_the_models_and_the_ledger(own_server, provider):
+    settings = {"OPENAI_BASE_URL": f"{provider.url}/v1", "REDIS_URL": own_server.url}
+    settings |= {"OPENAI_MODEL": "m", "OPENAI_FALLBACK_MODEL": "gpt-4o-mini"}
     user = uuid4()
     with Process("examples.chat --port {port} --price 3 15", **settings) as example:
         assert http.get(f"{example.wait().url}/model").json() == {"name": "m", "scripted": False}
         messages, cookie = [{"role": "user", "content": "hi"}], {"Cookie": f"visitor={user}"}
-        assert http.post(f"{example.url}/chat", json=messages, headers=cookie).text == TEXT
+        for _ in range(3):
+            assert http.post(f"{example.url}/chat", json=messages, headers=cookie).text == TEXT
+    assert [request.model for request in provider.requests] == ["m", "m", "gpt-4o-mini"]
     with Limiter(own_server.url, [FirstUse("2m", usd=1)], namespace="example-chat") as ledger:
-        assert ledger.spending(user)["2m"].spent_usd == provider.usd > 0
+        assert ledger.spending(user)["2m"].spent_usd == pytest.approx(provider.usd, abs=Decimal("1e-6"))
 
 
-def test_the_documented_command_starts_a_chat_that_warns_before_it_locks(page):
-    with Process("examples.chat --port {port}") as example:
+def test_the_documented_command_starts_a_chat_that_falls_back_warns_locks_and_takes_credits(page):
+    with Process("examples.chat --port {port} --window 5h") as example:
         chat = Chat(page, example.wait().url)
         expect(page.get_by_text("Scripted replies: no model is called")).to_be_visible()
         notices = []
@@ -298,5 +315,11 @@ def test_the_documented_command_starts_a_chat_that_warns_before_it_locks(page):
             chat.notice.evaluate("notice => notice.refresh()")
             notices.append(chat.notice.text_content())
         expect(chat.answers).to_have_text(scripted.REPLIES)
-        assert notices[-2].endswith("of your 2-minute limit used")
+        models = [answer.get_attribute("data-model") for answer in chat.answers.all()]
+        assert models == ["scripted-large"] * 2 + ["scripted-small"] * 3
+        assert notices[1].startswith("Large-model limit reached, resets ")
+        assert notices[3].endswith("% of your 5-hour limit used")
         expect(chat.input).to_be_disabled()
+        chat.pay_button.click()
+        chat.send()
+        expect(chat.notice).to_contain_text("Using credits")

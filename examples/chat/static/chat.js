@@ -1,10 +1,16 @@
 import "/spending-notice.js";
 import { Conversation } from "./conversation.js";
 
-const [log, text, send, stop, notice, problem, model] =
-  "log text send stop notice problem model".split(" ").map((id) => document.getElementById(id));
+const [log, text, send, stop, notice, problem, model, pay, receipt] =
+  "log text send stop notice problem model pay receipt".split(" ").map((id) => document.getElementById(id));
 const conversation = new Conversation(log);
+notice.names = { "large-model": "large-model limit" };
 let running = null; // the AbortController of the reply that is being written
+
+function post(path, data, signal) {
+  const headers = { "Content-Type": "application/json" };
+  return fetch(path, { method: "POST", headers, body: JSON.stringify(data), signal });
+}
 
 function setRunning(controller) {
   running = controller;
@@ -16,13 +22,13 @@ function setRunning(controller) {
 
 async function ask(content) {
   const question = conversation.add("user", content);
-  const body = JSON.stringify(conversation.messages());
+  const messages = conversation.messages();
   const answer = conversation.add("assistant", "");
   let refusal = null;
   try {
-    const headers = { "Content-Type": "application/json" };
-    const response = await fetch("/chat", { method: "POST", headers, body, signal: running.signal });
+    const response = await post("/chat", messages, running.signal);
     if (response.ok) {
+      answer.dataset.model = decodeURIComponent(response.headers.get("X-Model"));
       const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
       for (let piece; !(piece = await reader.read()).done; ) conversation.extend(answer, piece.value);
     } else {
@@ -58,6 +64,16 @@ text.form.addEventListener("submit", (event) => {
 
 // Stop takes Send's place, so the second half of a double click lands on it.
 stop.addEventListener("click", (event) => (event.detail > 1 ? text.focus() : running.abort()));
+
+// A payment's id counts once, so trying again after a failure cannot pay twice.
+let payment = crypto.randomUUID();
+pay.addEventListener("click", async (event) => {
+  if (event.detail > 1) return;
+  const paid = await post("/pretend-payment", { payment }).then(({ ok }) => ok, () => false);
+  if (paid) payment = crypto.randomUUID();
+  receipt.textContent = paid ? "Added, for free. They pay once your limit is full." : "The credits could not be added.";
+  notice.refresh();
+});
 
 addEventListener("online", () => (problem.textContent = ""));
 

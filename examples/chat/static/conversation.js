@@ -7,7 +7,7 @@ export class Conversation {
   constructor(log) {
     this.#log = log;
     const saved = JSON.parse(sessionStorage.getItem("conversation"));
-    for (const { role, content } of saved?.messages ?? []) this.add(role, content);
+    for (const { role, content, model } of saved?.messages ?? []) this.add(role, content, model);
     if (saved && !saved.following) log.scrollTop = saved.top;
 
     new ResizeObserver(() => this.#follow()).observe(log); // the notice takes room from it
@@ -19,12 +19,13 @@ export class Conversation {
   }
 
   messages() {
-    const all = [...this.#log.children].map((each) => ({ role: each.className, content: each.textContent }));
-    return all.filter((each) => each.content);
+    const bubbles = [...this.#log.children].filter((each) => each.textContent);
+    return bubbles.map((each) => ({ role: each.className, content: each.textContent, model: each.dataset.model }));
   }
 
-  add(role, content) {
+  add(role, content, model) {
     const bubble = Object.assign(document.createElement("p"), { className: role, textContent: content });
+    if (model) bubble.dataset.model = model;
     this.#log.append(bubble);
     this.#scrollToEnd();
     return bubble;
