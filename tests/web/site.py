@@ -23,6 +23,7 @@ class Site:
         self.notice, self.input = page.get_by_role("status"), page.get_by_role("textbox")
         self.meters = page.locator("#meters label")
         self.reads, self.dated = 0, True
+        self.asks = {}  # the arguments of `spending`
         self.failure = None  # the status and body to answer with, in place of a reading
         clock.set("2026-10-07T07:00:00Z")  # 09:00 in Berlin, where the browser is
 
@@ -48,7 +49,7 @@ class Site:
         if path == "/spending":
             self.reads += 1
             headers = {"Date": formatdate(self.clock(), usegmt=True)} if self.dated else {}
-            status, body = self.failure or (200, self.limiter.spending().public())
+            status, body = self.failure or (200, self.limiter.spending(**self.asks).public())
             route.fulfill(status=status, json=body, headers=headers)
         elif path == "/spending-notice.js":
             route.fulfill(body=SCRIPT, content_type="text/javascript")

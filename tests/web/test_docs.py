@@ -9,7 +9,7 @@ import pytest
 
 from redislimits import FirstUse, LedgerUnavailable, Limiter, LimitExceeded
 from tests.servers import Server, wait_until
-from tests.web.manual import blocks
+from tests.web.manual import REFERENCE, blocks
 from tests.web.provider import INPUT, OUTPUT, TEXT
 from tests.web.serving import Process, http
 
@@ -119,4 +119,4 @@ def test_the_printed_bodies_are_the_real_ones(clock):
         with pytest.raises(LimitExceeded) as refusal:
             limiter.begin()
     real = [refusal.value.response().body, LedgerUnavailable().response().body]
-    assert [json.loads(body) for body in blocks("json")] == real
+    assert [json.loads(body) for body in blocks("json", REFERENCE)] == real

@@ -2,9 +2,22 @@
 
 import pytest
 from playwright.sync_api import expect
+from starlette.applications import Starlette
+from starlette.responses import HTMLResponse
 
-from redislimits import Calendar, FirstUse, LedgerUnavailable, Rolling, Total, TurnRules
-from tests.web.manual import blocks
+from redislimits import (
+    Calendar,
+    FirstUse,
+    LedgerUnavailable,
+    Limiter,
+    LimitExceeded,
+    Rolling,
+    Total,
+    TurnRules,
+)
+from redislimits.web import TurnResponse, install
+from tests.web.manual import REFERENCE, blocks
+from tests.web.serving import serve
 from tests.web.site import DAY, HOUR, Site
 
 OUTAGE = 503, LedgerUnavailable().response().body
@@ -25,6 +38,8 @@ def test_what_it_says_about_each_window(site):
         (Rolling("90m", usd=1), "0.8", "80% of your 90-minute limit used"),
         (Calendar("week", usd=1), "0.9", "90% of your weekly limit used"),
         (Calendar("month", usd=1), 1, "Monthly limit reached, resets 1 November"),
+        (Calendar("quarter", usd=1), 1, "Quarterly limit reached, resets 1 January"),
+        (Calendar("year", usd=1), "0.9", "90% of your yearly limit used"),
         (Calendar("month", "Asia/Tokyo", usd=1), 1, "Monthly limit reached, resets 31 October at 16:00"),
         (Calendar("week", usd=1, carry_overrun=True), 60, "Weekly limit reached, resets 29 November 2027"),
         (FirstUse("5h", usd=1), 1, "5-hour limit reached, resets at 14:00"),
@@ -64,13 +79,17 @@ def test_it_warns_when_one_more_reply_like_the_last_would_reach_the_limit(site):
     site.shows("", locked=False)
 
 
-def test_a_reply_that_settles_after_the_refresh_is_shown(site):
+@pytest.mark.parametrize("known", [True, False], ids=["open", "not yet admitted"])
+def test_a_reply_that_settles_after_the_refresh_is_shown(site, known):
     limiter = site.limit(FirstUse("5h", usd=1))
     site.open()
-    with limiter.turn() as turn:
+    turn = limiter.begin() if known else limiter.turn()
+    site.refresh()
+    with turn:
+        for _ in range(3):
+            site.wait_for_a_reading(2)
         turn.record(usd="0.16")
-        site.refresh()
-    site.wait(1)
+    site.wait(2)
     site.draws(("5-hour limit", "16% used", "Resets at 14:00"))
 
 
@@ -163,8 +182,66 @@ def test_a_refusal_of_one_request_leaves_the_input_open(site):
     site.shows("Not enough left for a new reply", locked=False)
     with limiter.turn():
         site.refuse()
-    site.shows("Wait for your other replies to finish", locked=False)
+        site.wait_for_a_reading(5)
+        site.shows("Wait for your other replies to finish", locked=False)
     site.wait(1)
+    site.shows("", locked=False)
+    site.show(LimitExceeded("turn"))
+    site.shows("The last reply reached the limit for one reply", locked=False)
+
+
+def test_it_says_who_is_blocked(site):
+    limiter = site.limit(Total(usd=9, scope="org"), Total(usd=99, scope="service"))
+    site.asks = {"scopes": {"org": "acme"}}
+    site.open()
+    for subject, who in (("org", "acme"), "your group"), (("service",), "everyone"):
+        limiter.set_scope_settings(*subject, blocked=True)
+        site.refuse(**site.asks)
+        site.shows(f"Replies are paused for {who}", locked=True)
+        limiter.set_scope_settings(*subject, blocked=False)
+        site.refresh()
+        site.shows("", locked=False)
+
+
+def test_it_says_when_credits_are_paying(site):
+    windows = FirstUse("5h", usd=1, credits=True), Calendar("month", usd=1, credits=True), Total(messages=4)
+    limiter = site.limit(*windows, spent=1)
+    site.open()
+    site.shows("Monthly limit reached, resets 1 November", locked=True)
+    limiter.grant(5, id="payment")
+    site.refresh()
+    site.shows("Using credits until your monthly limit resets 1 November", locked=False)
+    limiter.begin().settle()
+    site.refresh()
+    site.shows("Using credits until your monthly limit resets 1 November. 3 messages left", locked=False)
+
+    site.limit(Total(usd=0, credits=True)).grant(5, id="payment")
+    site.refresh()
+    site.shows("Using credits", locked=False)
+
+
+def test_a_window_for_some_models_locks_the_input_only_for_them(site):
+    opus = FirstUse("5h", usd=1, models=["claude-opus-*"], id="opus")
+    limiter = site.limit(opus, FirstUse("5h", usd=4))
+    site.open()
+    limiter.charge(usd=1, model="claude-opus-4-5")
+    site.refuse(model="claude-opus-4-5")
+    site.shows("5-hour limit for some models reached, resets at 14:00", locked=False)
+    site.refresh()
+    site.shows("5-hour limit for some models reached, resets at 14:00", locked=False)
+    expect(site.meters.locator("b")).to_have_text(["100% used", "25% used"])
+    site.asks = {"model": "claude-opus-4-5"}
+    site.refresh()
+    site.shows("5-hour limit for some models reached, resets at 14:00", locked=True)
+
+
+def test_each_enforced_limit_has_a_meter_and_a_name_of_its_own(site):
+    windows = [Calendar("day", usd=1, scope=scope) for scope in ("user", "chat", "service")]
+    site.limit(*windows, Total(usd="0.01", enforce=False), spent="0.1")
+    site.asks = {"chat": "c"}
+    site.open()
+    names = ["Daily limit", "Daily limit for this chat", "Shared daily limit"]
+    expect(site.meters.locator("span")).to_have_text(names)
     site.shows("", locked=False)
 
 
@@ -273,3 +350,34 @@ def test_wording_is_text_and_its_keys_are_checked(site):
     site.shows("<b>58</b>", locked=False)
     with pytest.raises(Exception, match="no wording is called warnings; there are: warning,"):
         site.notice.evaluate("notice => { notice.wording = {warnings: ''} }")
+
+
+def test_the_reference_has_every_wording(site):
+    site.limit(Total(usd=1))
+    site.open()
+    page = REFERENCE.read_text(encoding="utf-8")
+    wording = site.notice.evaluate("notice => notice.wording")
+    assert [key for key, text in wording.items() if f"`{key}`" not in page or f"`{text}`" not in page] == []
+
+
+def test_a_page_on_another_origin_reads_the_notice_and_retry_after(page):
+    limiter, api, site, recipe = Limiter("memory://", [FirstUse("5h", usd=1)]), Starlette(), Starlette(), {}
+    limiter.charge(usd=1, user="anna")
+    install(api, limiter, who=lambda request: request.cookies.get("user"))
+    api.add_route("/chat", lambda request: TurnResponse(limiter.turn("anna"), []), methods=["POST"])
+    exec(*blocks("python", REFERENCE), recipe)
+    with serve(site) as origin:
+        recipe["allow_origin"](api, origin)
+        with serve(api) as url:
+            html = blocks("html")[0].replace('src="/', f'credentials="include" src="{url}/')
+            site.add_route("/", lambda request: HTMLResponse(html))
+            page.context.add_cookies([{"name": "user", "value": "anna", "url": url}])
+            page.goto(origin)
+            expect(page.get_by_role("status")).to_contain_text("5-hour limit reached")
+            read = """async (url) => {
+                const json = { method: "POST", headers: { "Content-Type": "application/json" }, body: "[]" };
+                return Object.fromEntries((await fetch(url, { ...json, credentials: "include" })).headers);
+            }"""
+            headers = page.evaluate(read, f"{url}/chat")
+    assert int(headers["retry-after"]) > 4 * HOUR
+    assert {"date", "x-should-retry"} <= headers.keys()
