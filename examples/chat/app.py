@@ -64,7 +64,8 @@ def create_app(
     """`models` are tried in order, until one has room in its windows."""
     # Each call through this client is checked, capped to what the budget can pay for, and billed.
     metered = limiter.async_http_client(max_output_tokens=max_output_tokens)
-    openai = AsyncOpenAI(base_url=endpoint, api_key=key, http_client=metered)
+    # A call that is sent and never answered costs what it held, so the visitor decides whether to try again.
+    openai = AsyncOpenAI(base_url=endpoint, api_key=key, http_client=metered, max_retries=0)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
