@@ -112,14 +112,18 @@ def books_rows(server: Server, scale: float = 1) -> Iterator[tuple[str, str, str
     ]
     server.client.flushall()
     admitted = json.loads(small["replay"].output)["admitted"]
-    yield f"`replay` of the {size:,}-row {source}", f"{small['replay'].seconds:.1f} s", "under 20 s"
-    yield "Its turns and dollars admitted", f"{admitted['turns']:,}, ${admitted['usd']}", "16,063, $80.112575"
+    replay = small["replay"]
+    yield (
+        f"`replay` of the {size:,}-row {source}",
+        f"{replay.seconds:.1f} s ({replay.cpu:.1f} s of CPU)",
+        "under 20 s",
+    )
+    known = "16,063, $80.112575" if TRACE.exists() and size == TRACE_ROWS else ""
+    yield "Its turns and dollars admitted", f"{admitted['turns']:,}, ${admitted['usd']}", known
     for name, what, target in (("export", "events", "at least 10,000"), ("import", "rows", "")):
-        yield (
-            f"`{name}` of {10 * size:,} {what}: {what} per second",
-            f"{10 * size / large[name].seconds:,.0f}",
-            target,
-        )
+        run, count = large[name], 10 * size
+        rate = f"{count / run.seconds:,.0f} ({run.cpu / count * 1e6:.0f} µs of CPU each)"
+        yield f"`{name}` of {count:,} {what}: {what} per second", rate, target
     yield "Bytes of an event in the feed, and of an imported row's mark", "{:.0f}, {:.0f}".format(*sizes), ""
     for name, one in small.items():
         ten = large[name]

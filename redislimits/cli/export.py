@@ -1,6 +1,7 @@
 """`redislimits export`"""
 
 import contextlib
+import gc
 import sys
 from typing import Annotated
 
@@ -50,6 +51,8 @@ def export(
         sink: Sink = Tables(database) if database else Lines(sys.stdout)
         if group is not None:
             sink.group = identifier(group, "--group")
+        gc.freeze()  # or each batch would set the collector going over every module that is loaded
+        exits.callback(gc.unfreeze)
         with showing(hidden=not database and sys.stdout.isatty()) as progress:
             job = Export(session, sink, warn, progress)
             if follow:

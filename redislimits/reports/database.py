@@ -15,12 +15,13 @@ import sqlalchemy as sql
 
 from redislimits.policy.config_file import without_passwords
 from redislimits.reports import tables
+from redislimits.reports.inserting import insert_many
 from redislimits.reports.records import BooksError, Change, Charge, DatabaseUnavailable, Record
 
 _TABLES: dict[Any, sql.Table] = {Charge: tables.charges, Change: tables.changes}
 _MOST_PARAMETERS = 900  # old SQLite takes 999
 _BUSY_SECONDS = 60
-_BLANK = {"user_id": None, "chat_id": None, "erased": True}
+_BLANK: dict[str, Any] = {"user_id": None, "chat_id": None, "erased": True}
 
 
 def _digest(user_id: str | None) -> str:
@@ -29,6 +30,7 @@ def _digest(user_id: str | None) -> str:
 
 def _prepare_sqlite(connection: Any, _: object) -> None:
     connection.execute(f"PRAGMA busy_timeout = {_BUSY_SECONDS * 1000}")
+    connection.execute("PRAGMA cache_size = -16000")  # KiB. Ids are random, so a batch is all over its index
     connection.execute("PRAGMA secure_delete = ON")  # an erased id must not linger in a free page
 
 
@@ -147,16 +149,14 @@ class Database:
 
     def _insert(self, connection: sql.Connection, numbered: list[tuple[int, Record]]) -> None:
         erased_at = self._erasures(connection, {record.user_id for _, record in numbered})
-        rows: dict[Any, list[dict[str, Any]]] = {}
+        rows: dict[Any, list[tuple[Any, ...]]] = {}
         for position, record in numbered:
-            row = record._asdict()
-            row["position"] = position
             # Another slot's events, and redelivered ones, can arrive after the erasure that covers them.
-            if record.at < erased_at.get(record.user_id, record.at):
-                row |= _BLANK
-            rows.setdefault(type(record), []).append(row)
+            if erased_at and record.at < erased_at.get(record.user_id, record.at):
+                record = record._replace(**_BLANK)
+            rows.setdefault(type(record), []).append((position, *record))
         for kind, batch in rows.items():
-            connection.execute(_TABLES[kind].insert(), batch)
+            insert_many(connection, _TABLES[kind], ["position", *kind._fields], batch)
 
     def _erasures(self, connection: sql.Connection, users: set[str | None]) -> dict[str | None, datetime]:
         if not connection.execute(tables.erasures.select().limit(1)).first():

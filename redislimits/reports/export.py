@@ -15,7 +15,7 @@ from redislimits.reports.records import Change, DatabaseUnavailable
 if TYPE_CHECKING:
     from redislimits.reports.database import Database
 
-_BATCH = 2000
+_BATCH = 5000
 _WAIT = "5s"
 _PAUSE = 2.0  # seconds between tries in an outage
 
