@@ -8,7 +8,18 @@ from rich.text import Text
 from redislimits.cli.charts import bar
 from redislimits.cli.logs import Columns, LogName, LogOptions, Model, Order, tell
 from redislimits.cli.options import App, Config, Json, UnusedRedis
-from redislimits.cli.output import Failure, Line, amount, columns, local, quantity, show, show_json, styled
+from redislimits.cli.output import (
+    Failure,
+    Line,
+    amount,
+    columns,
+    local,
+    quantity,
+    show,
+    show_json,
+    styled,
+    warn,
+)
 from redislimits.cli.progress import showing
 from redislimits.cli.session import policy_of, pricer_of
 from redislimits.cli.source import Source
@@ -131,6 +142,8 @@ def replay(
             raise Failure(f"{rows.name} has no usage in it")
         outcome = running.replay(policy, (charge for _, charge in rows), progress("Replaying", rows.size))
     tell(rows.notes)
+    if policy.credit_scope:
+        warn("nobody has credits in a replay, so the windows that take them refuse once they are full")
     if json:
         show_json(_fields(outcome))
     else:

@@ -60,7 +60,7 @@ def test_a_ledger_in_use_needs_to_be_told_when_it_began(cli, configure, write, a
 
 def test_a_log_that_grew_books_only_what_the_ledger_cannot_have(cli, configure, write, server, clock):
     limiter = configure(server.url, WINDOWS)
-    cli("import", write("log.csv", LOG))
+    cli("import", write("log.csv", LOG), "--before", "2027-01-01")
     clock.advance("1h")
     limiter.charge(usd=32, user="anna", scopes=ACME)
     cli("import", write("log.csv", f"{LOG}2026-10-20 13:00,anna,,acme,,32,,\n2026-10-20 11:00,anna,,,,64,,"))
@@ -128,6 +128,22 @@ def test_an_applications_anchors_are_asked(cli, write, module, server, namespace
     )
     dollars = [cli.json("status", user, "--app", app)["windows"][0]["spent_usd"] for user in ("anna", "ben")]
     assert dollars == ["2.00", "4.00"]
+
+
+def test_on_redis_time_and_with_no_functions(cli, configure, write, own_server):
+    own_server.client.execute_command("ACL SETUSER app on >secret ~* +@all -fcall -function")
+    limiter = configure(own_server.url.replace("//", "//app:secret@"), WINDOWS, clock=None)
+    cli("import", write("log.csv", f"at,user,chat,org,usd\n{own_server.client.time()[0]},anna,c1,acme,2"))
+    assert spent(limiter)["chat"] == 2 and "Booked 0 rows" in cli("import", "log.csv")
+
+
+def test_through_the_applications_cluster_client(cli, write, module, cluster, namespace):
+    windows = "[Total(usd=9), Total(usd=9, scope='service')]"
+    client = f"redis.RedisCluster.from_url({cluster.url!r})"
+    app = module(f"limiter = Limiter({client}, {windows}, namespace={namespace!r})")
+    log = write("log.csv", "at,user,usd\n2020-01-01,anna,1\n2020-01-02,ben,2")
+    assert ["Booked 2 rows" in cli("import", log, "--app", app) for _ in range(2)] == [True, False]
+    assert cli.json("status", "--app", app)["windows"][0]["spent_usd"] == "3.00"
 
 
 def annas(when, usd, **fields):

@@ -140,6 +140,7 @@ def test_rows_that_are_alike_all_count_unless_they_share_an_id(read):
 
 def test_a_rows_id_does_not_depend_on_the_limits(read):
     assert [row.id for row in read(CLEAN, scopes=[], model="m")] == [row.id for row in read(CLEAN)]
+    assert read(CLEAN, columns={"user": ""})[0].id == read(CLEAN)[0].id
     assert read("at,usd,org\n2026-10-07,1,a", scopes=[]) != read("at,usd,org\n2026-10-07,1,b", scopes=[])
 
 
@@ -158,7 +159,8 @@ def test_a_shuffled_log_is_sorted_and_ties_keep_their_order(read):
             "at,cost\n2026-10-07,1",
             "line 2: it has no usd, input_tokens or output_tokens: name the column among cost",
         ),
-        ("at,input_tokens,out\n2026-10-07,1,2", "line 2: it has no output_tokens"),
+        ("at,model,input_tokens,out\n2026-10-07,m,1,2", "line 2: it has no output_tokens"),
+        ('{"at": "2026-10-07", "model": "m", "input_tokens": 1, "out": 2}', "name the column among out,"),
         ("at,usd,usd\n", "line 1: two columns are named 'usd'"),
         ("at,usd,USD\n2026-10-07,1,2", "both 'usd' and 'USD' could be usd"),
         ('title\nat,usd,note\n2026-10-07,1,"a\nb"\n\n,1,', "line 6: it has no time"),

@@ -86,9 +86,10 @@ def _start(target: Target, log: Log, before: datetime | None, now: int) -> Start
     latest = now + _CLOCKS_DIFFER
     if (before is None or to_instant(before) > latest) and (late := log.first(to_datetime(latest))):
         raise BooksError(f"{log.where(*late)}: {iso(late[1].at)} is in the future. Is its time zone right?")
-    start = Start(to_instant(before) if before else max(now, log.newest) + 1, None)
+    live_since = max(now, min(log.newest, latest)) + 1
+    start = Start(to_instant(before) if before else live_since, None)
     if is_empty:
-        later = start._replace(last_place=log.last_place if log.is_export else None)
+        later = Start(min(start.before, live_since), log.last_place if log.is_export else None)
         target.run(lambda engine: memory.remember(engine, log_mark, later))
     return start
 

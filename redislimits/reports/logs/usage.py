@@ -17,7 +17,7 @@ from redislimits.reports.logs.times import DateOrder, Times, date_order
 from redislimits.reports.records import TOKEN_COUNTS, BooksError, Charge, to_instant
 
 _IDS = ("user", "chat", "model", "provider", "kind", "id")
-_FIELDS = ("at", "usd", *TOKEN_COUNTS, *_IDS)
+_PARSED = ("at", "usd", *TOKEN_COUNTS)
 
 # Gives the micro-USD of some usage, by its model, provider and time, or None if that can stay unknown.
 Pricing = Callable[[Usage, str | None, str | None, datetime], int | None]
@@ -39,7 +39,7 @@ class Layout:
 
     @property
     def fields(self) -> list[str]:
-        return list(dict.fromkeys([*_FIELDS, *self.scopes]))
+        return list(dict.fromkeys([*_PARSED, *_IDS, *self.scopes]))
 
     def spellings(self, name: str) -> list[str]:
         """The plain names that a field's column may have, the best first."""
@@ -52,7 +52,7 @@ class Layout:
 
 class _Header(NamedTuple):
     columns: dict[str, str]  # the file's name for each field that it has
-    others: list[str]  # those that tell rows apart, and are not in a charge whatever the limits are
+    texts: list[str]  # all but the time and the amounts, so that a row is the same under any limits
 
 
 def _digest(*parts: object) -> str:
@@ -68,6 +68,7 @@ class UsageRows:
         self._times = Times(layout.time_zone, cache(lambda: layout.date_order or date_order(self._all("at"))))
         self._mark = cache(self._decimal_mark)
         self._blank_usd = 0
+        self._first_priced: tuple[int, _Header] | None = None  # the first row that had no usd
         self._unused: dict[str, None] = {}
         self._found = set[str]()  # the fields that have a column
 
@@ -86,7 +87,7 @@ class UsageRows:
         self._found |= columns.keys()
         if len(self._unused) < 20:
             self._unused |= dict.fromkeys(name for name in names if name and name not in columns.values())
-        read = {columns.get(name) for name in _FIELDS}
+        read = {columns.get(name) for name in _PARSED}
         return _Header(columns, [name for name in names if name and name not in read])
 
     def _all(self, name: str) -> Iterator[str]:
@@ -103,16 +104,21 @@ class UsageRows:
         """Each charge with its line."""
         for line, cells in self._file.rows(advance):
             try:
-                yield line, self._charge(cells)
-            except (ValueError, UnpricedModel) as error:
+                yield line, self._charge(line, cells)
+            except ValueError as error:
                 raise self._file.fault(line, error) from None
         for name, column in self._layout.columns.items():
             if column and self._found and name not in self._found:
                 raise BooksError(
                     f"{self._file.path} has no column {quoted(column)}, {suggestion(column, self._unused)}"
                 )
+        for name in TOKEN_COUNTS[:2]:  # half of a price would pass for all of it
+            if self._first_priced and name not in self._found and name not in self._layout.columns:
+                line, header = self._first_priced
+                lack = self._lacks(name, header, name)
+                raise self._file.fault(line, f"{lack}, or give --column {name}= if there is none")
 
-    def _charge(self, cells: dict[str, str]) -> Charge:
+    def _charge(self, line: int, cells: dict[str, str]) -> Charge:
         header = self._header(tuple(cells))
         given = {name: text for name, column in header.columns.items() if (text := cells[column])}
         if "at" not in given:
@@ -125,10 +131,11 @@ class UsageRows:
         if "id" in ids:
             row_id = _digest(ids.get("user"), ids["id"])
         else:
-            others = sorted(cells[name] for name in header.others if cells[name])
-            row_id = _digest(to_instant(at), usd, counts, [ids.get(name) for name in _IDS], others)
+            texts = sorted(cells[name] for name in header.texts if cells[name])
+            row_id = _digest(to_instant(at), usd, counts, texts)
         model = ids.get("model", self._layout.model)
         if usd is None:
+            self._first_priced = self._first_priced or (line, header)
             self._blank_usd += "usd" in header.columns
             usd = self._price(header, counts, usage, model, ids.get("provider"), at)
         return Charge(
@@ -153,11 +160,6 @@ class UsageRows:
             raise ValueError(
                 self._lacks("usd, input_tokens or output_tokens", header, "usd", *TOKEN_COUNTS[:2])
             )
-        for name in TOKEN_COUNTS[:2]:  # half of a price would pass for all of it
-            if name not in header.columns and name not in self._layout.columns and not self._file.is_json:
-                raise ValueError(
-                    f"{self._lacks(name, header, name)}, or give --column {name}= if there is none"
-                )
         try:
             return self._pricing(usage, model, provider, at)
         except UnpricedModel:
@@ -167,7 +169,8 @@ class UsageRows:
     def _lacks(self, what: str, header: _Header, *names: str) -> str:
         if any(name in header.columns for name in names):
             return f"it has no {what}"
-        choices = f" among {', '.join(header.others)[:300]}" if header.others else ""
+        unused = [name for name in header.texts if name not in header.columns.values()]
+        choices = f" among {', '.join(unused)[:300]}" if unused else ""
         return f"it has no {what}: name the column{choices}, as in --column {names[0]}=NAME"
 
     def notes(self) -> Iterator[str]:
