@@ -65,6 +65,14 @@ def from_line(fields: Mapping[str, Any]) -> Record:
         raise ValueError(f"the event has no {error}") from None
     except (TypeError, AttributeError, ArithmeticError) as error:
         raise ValueError(f"the event is not as export writes it ({quoted(error)})") from None
+    if not all(isinstance(text, str) and text for text in (record.id, fields["type"])):
+        raise ValueError("the event's id and type must be text")
+    if not all(
+        isinstance(text, str | None) for text in (record.user_id, record.chat_id, *record.scopes.values())
+    ):
+        raise ValueError("the event's user, chat and scopes must be text")
+    if isinstance(record, Change) and "turn_id" in record.data:  # its spend would be passed over
+        raise ValueError(f"the event has a charge's data, but the type {quoted(record.type)}")
     if not (at.tzinfo and began_at.tzinfo):
         raise ValueError("the event's time has no zone")
     if isinstance(record, Charge) and any(type(getattr(record, name)) is not int for name in TOKEN_COUNTS):

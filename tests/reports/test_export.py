@@ -93,6 +93,8 @@ def test_json_lines_are_an_export_like_any_other(cli, configure, server, write, 
     with targets.open_export(write("books.jsonl", lines + lines)) as database:  # as after a crash
         assert list(database.records()) == stored("books.db")
     assert cli("report", "books.jsonl", "--by", "user") == cli("report", "books.db", "--by", "user")
+    for old, new in [('"charge"', '"Charge"'), ('"charge"', "null"), ('"ben"', "7"), ('"1.00"', '"one"')]:
+        assert "line 1: the event" in cli.fails("report", write("edited.jsonl", lines.replace(old, new)))
 
 
 @pytest.mark.parametrize("where", ["books.db", "-"])
