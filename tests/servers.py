@@ -26,13 +26,13 @@ def free_port():
             return port
 
 
-def wait_until(condition, what="a condition", seconds=20):
+def wait_until(condition, what="a condition", seconds=20, pause=0.01):
     """Poll for something that another process or thread brings about."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"gave up waiting for {what}")
-        time.sleep(0.01)
+        time.sleep(pause)
     return result
 
 
@@ -61,7 +61,7 @@ class Server:
 
     def start(self):
         self.process = subprocess.Popen(self.command(), cwd=self.directory, stdout=subprocess.DEVNULL)
-        wait_until(self._answers, f"the server in {self.directory}")
+        wait_until(self._answers, f"the server in {self.directory}", 60)
 
     def _answers(self):
         if self.process.poll() is not None:
@@ -83,6 +83,23 @@ class Server:
     def is_in_sync(self):
         return self.client.info("replication").get("master_link_status") == "up"
 
+    def cluster_nodes(self):
+        return self.client.execute_command("CLUSTER", "NODES")
+
+    def is_primary(self):
+        return self.client.info("replication")["role"] == "master"
+
+    def catch_up_with(self, primary):
+        """Returns once this standby has all that the primary had when this was called."""
+        goal = primary.client.info("replication")
+
+        def caught_up():
+            state = self.client.info("replication")
+            follows = state.get("master_link_status") == "up" and state["master_port"] == primary.port
+            return follows and state["slave_repl_offset"] >= goal["master_repl_offset"]
+
+        wait_until(caught_up, "the standby to catch up", 60)
+
     def stop(self):
         self.process.kill()
         self.process.wait()
@@ -99,7 +116,7 @@ class Cluster:
     """Three primaries, with a third of the slots each."""
 
     def __init__(self, directory, **settings):
-        self.nodes = []
+        self.nodes, self.standbys = [], {}  # the latter by primary
         for number in range(3):
             bus = {"cluster_enabled": "yes", "cluster_port": free_port()}
             node = Server(Path(directory) / str(number), **bus, **settings)
@@ -113,6 +130,46 @@ class Cluster:
         wait_until(self.is_whole, "the cluster to form")
         self.url = self.nodes[0].url
         self.client = redis.RedisCluster.from_url(self.url, decode_responses=True, protocol=2)
+
+    def add_standbys(self):
+        """One for each primary. They take over only in `taking_over`, however busy the machine."""
+        for node in self.nodes:
+            node.settings["cluster_replica_no_failover"] = "yes"
+            node.client.config_set("cluster-replica-no-failover", "yes")
+            settings = {**node.settings, "cluster_port": free_port()}
+            del settings["port"]
+            self.standbys[node] = standby = Server(node.directory.with_suffix(".standby"), **settings)
+            for other in self.nodes:
+                bus_port = other.settings["cluster_port"]
+                standby.client.execute_command("CLUSTER MEET", "127.0.0.1", other.port, bus_port)
+        for node, standby in self.standbys.items():
+            node_id = node.client.execute_command("CLUSTER", "MYID")
+            wait_until(lambda known=node_id, standby=standby: known in standby.cluster_nodes(), seconds=60)
+            standby.client.execute_command("CLUSTER", "REPLICATE", node_id)
+        self.settle()
+
+    def settle(self):
+        """Waits until every standby is in sync, and every server knows every other's role and slots."""
+
+        def view(server):
+            rows = [row.replace("myself,", "").split() for row in server.cluster_nodes().splitlines()]
+            return frozenset((row[0], row[2], row[3], *row[8:]) for row in rows)
+
+        def is_settled():
+            first, *others = map(view, [*self.nodes, *self.standbys.values()])
+            roles = sorted(row[1].removesuffix(",nofailover") for row in first)
+            agreed = all(other == first for other in others) and roles == ["master"] * 3 + ["slave"] * 3
+            return agreed and self.is_whole() and all(map(Server.is_in_sync, self.standbys.values()))
+
+        wait_until(is_settled, "the cluster to settle", 120, pause=0.1)
+
+    def taking_over(self, primary):
+        """Waits until the cluster has found by itself that this primary is gone, and has replaced it."""
+        standby = self.standbys.pop(primary)
+        self.nodes[self.nodes.index(primary)], self.standbys[standby] = standby, primary
+        standby.client.config_set("cluster-replica-no-failover", "no")
+        wait_until(standby.is_primary, "the standby to take over", 120)
+        standby.client.config_set("cluster-replica-no-failover", "yes")
 
     def is_whole(self):
         states = (node.client.execute_command("CLUSTER INFO")["cluster_state"] for node in self.nodes)
@@ -153,12 +210,12 @@ class Cluster:
 
     def _agrees(self):
         """A slot that moves again before then may be claimed back by its last owner."""
-        tables = (node.client.execute_command("CLUSTER", "NODES").splitlines() for node in self.nodes)
+        tables = (node.cluster_nodes().splitlines() for node in self.nodes)
         return len({frozenset((row.split()[0], row.split()[6]) for row in table) for table in tables}) == 1
 
     def stop(self):
         self.client.close()
-        for node in self.nodes:
+        for node in *self.nodes, *self.standbys.values():
             node.stop()
 
     def __enter__(self):
@@ -177,7 +234,7 @@ class _Watcher(Server):
 
 
 class Sentinel:
-    """A primary, a standby and one Sentinel. It fails over only when told to, however busy the machine."""
+    """A primary, a standby and one Sentinel. It fails over only when asked to, however busy the machine."""
 
     SERVICE = "ledger"
 
@@ -202,14 +259,7 @@ class Sentinel:
         return self.watcher.client.execute_command("SENTINEL", *words)
 
     def replicate(self):
-        """Returns once the standby has all that the primary had when this was called."""
-        offset = self.primary.client.info("replication")["master_repl_offset"]
-
-        def caught_up():
-            state = self.standby.client.info("replication")
-            return state["master_link_status"] == "up" and state["slave_repl_offset"] >= offset
-
-        wait_until(caught_up, "the standby to catch up")
+        self.standby.catch_up_with(self.primary)
 
     def cut_replication(self):
         """Until the next failover."""
@@ -221,10 +271,34 @@ class Sentinel:
         self.primary.stop()
         self.primary, self.standby = self.standby, self.primary
         wait_until(self._is_promoted, "the failover", 60)
+        self.restart_standby()
+
+    def taking_over(self):
+        """Waits until Sentinel has found by itself that the primary is gone, and has replaced it."""
+        self.primary, self.standby = self.standby, self.primary
+        self._tell("DEBUG", "publish-period", 250)  # it demotes a primary that returns after four of these
+        self._tell("SET", self.SERVICE, "failover-timeout", 3000, "down-after-milliseconds", 500)
+        wait_until(self._has_switched, "the failover", 120)
+        self._tell("SET", self.SERVICE, "down-after-milliseconds", 600_000)
+
+    def restart_standby(self):
         self.primary.client.config_set("masterauth", "")
         self.standby.settings["replicaof"] = f"127.0.0.1 {self.primary.port}"
         self.standby.start()
-        wait_until(self.standby.is_in_sync, "the standby to catch up")
+        wait_until(self.standby.is_in_sync, "the standby to catch up", 60)
+
+    def settle(self):
+        """Waits until Sentinel could fail over again."""
+
+        def is_eligible():
+            (standby,) = self.watcher.client.sentinel_slaves(self.SERVICE)
+            return standby["flags"] == "slave" and standby["master-link-status"] == "ok"
+
+        wait_until(self.standby.is_in_sync, "the standby to catch up", 60)
+        wait_until(is_eligible, "Sentinel to see the standby", 60)
+
+    def _has_switched(self):
+        return self.watcher.client.sentinel_master(self.SERVICE)["port"] == self.primary.port
 
     def _is_promoted(self):
         if int(self._tell("GET-MASTER-ADDR-BY-NAME", self.SERVICE)[1]) == self.primary.port:

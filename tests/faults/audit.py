@@ -1,118 +1,133 @@
-"""Compares a ledger, read through the public API, with the replicas' claims."""
+"""Compares the books with the replicas' record: every turn, and then every window."""
 
-import time
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
 
-from redislimits import Limiter
-from tests.faults.workload import LEASE, ORG_CEILING, RESERVATION, USER_CEILING, is_capped, options
-
-TWICE, MISSING = "charged twice or too much", "missing with no excuse"
-HELD, OVERSHOT = "holds left", "ceilings passed"
-FINDINGS = (TWICE, MISSING, HELD, OVERSHOT)
+from tests.faults import audit_credits, audit_feed
+from tests.faults.books import Row, micro
+from tests.faults.findings import DROPPED, EXPORT, HANDOVER, HELD, OVERSHOT, TWICE
+from tests.faults.workload import RESERVATION, is_capped
 
 
-@dataclass
-class Audit:
-    findings: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
-    lost: Counter = field(default_factory=Counter)  # micro-dollars, by excuse
-    short: Counter = field(default_factory=Counter)  # turns and charges that lost some, by excuse
-    booked: int = 0
-    full: int = 0  # capped subjects with no room for another turn
-    overshot_by_failover: int = 0  # micro-dollars
+class Booked:
+    """Rows, summed by claim."""
 
-    def expect(self, what, amount, least, most):
-        if not least <= amount <= most:
-            self.findings[TWICE if amount > most else MISSING].append(
-                f"{what}: {amount}, not {least}..{most}"
-            )
-
-
-def _micro(dollars):
-    return int(dollars * 10**6)
+    def __init__(self, rows):
+        self.usd, self.credit, self.refunded = Counter(), Counter(), Counter()
+        self.models, self.credit_unknown = defaultdict(set), set()
+        for key, usd, credit, model in rows:
+            self.usd[key] += usd
+            self.credit[key] += credit or 0
+            if usd < 0:
+                self.refunded[key] -= usd
+            if model:
+                self.models[key].add(model)
+            if credit is None:
+                self.credit_unknown.add(key)
 
 
-def _subjects(claims):
-    """By the id of its total window and its name, each subject's claims. Users come first."""
-    subjects = defaultdict(list)
-    for window, name in ("total", "user"), ("org-total", "org"):
-        for claim in claims:
-            subjects[window, getattr(claim, name)].append(claim)
-    subjects["service-total", "service"] = claims
-    return subjects
+def audit(result, record, books, *, atomic, features):
+    """`atomic` is whether one script books all of a turn's scopes."""
+    claims = record.claims
+    journal = Booked(row for rows in books.journals.values() for row in rows)
+    feed = Booked(row for _, row in books.feed if type(row) is Row) if features else None
+    for key in (journal.usd.keys() | (feed.usd.keys() if feed else set())) - claims.keys():
+        result.findings[TWICE].append(f"{key} was booked, but no replica recorded it")
+    for claim in claims.values():
+        _check_claim(result, claim, journal)
+        if feed:
+            _check_events(result, claim, journal, feed, atomic)
+    _check_holds(result, claims, books)
+
+    by_subject = defaultdict(list, service=list(claims.values()))
+    for claim in claims.values():
+        by_subject["user", claim.user].append(claim)
+        by_subject["org", claim.org].append(claim)
+    for (window, name), reading in books.readings.items():
+        own = by_subject["service" if name == "service" else (reading.scope, name)]
+        # The feed is written beside the organisation's windows, as the journal is beside the user's.
+        rows = (
+            feed
+            if feed and reading.scope == "org"
+            else journal
+            if atomic or reading.scope == "user"
+            else None
+        )
+        _check_window(result, f"{name}'s {window}", reading, own, rows)
+        if is_capped(name) and reading.limit_usd:
+            overdraft = -books.credits[name].balance if features and window == "org-total" else 0
+            _check_ceiling(result, f"{name}'s {window}", reading, own, overdraft)
+    if features:
+        audit_credits.check(result, record, books)
+        audit_feed.check(result, record, books)
 
 
-def _read(limiter, claims):
-    return limiter.spending(claims[0].user, scopes={"org": claims[0].org})
+def _check_claim(result, claim, journal):
+    amount, counts = journal.usd[claim.key], result.counts
+    result.expect(claim, amount, claim.least, claim.most)
+    if claim.model and not claim.excuse:
+        result.require(journal.models[claim.key] <= {claim.model}, TWICE, f"{claim} under another model")
+    if claim.excuse and amount < claim.spent:
+        counts[f"lost {claim.excuse}"] += claim.spent - amount
+        counts[f"short {claim.excuse}"] += 1
+    counts["booked"] += amount
+    counts["estimates"] += max(0, amount - claim.spent)
+
+    wins = claim.resumes.count("resumed")
+    result.require(wins < 2 or claim.met_failover, HANDOVER, claim)
+    counts["resumed twice"] += wins > 1
+    if claim.resumes and not (wins or claim.excuse):
+        result.require("resume_refused" in claim.resumes, HANDOVER, claim)
+    if claim.lost_hold and is_capped(claim.org):
+        result.require(claim.met_failover, DROPPED, claim)
 
 
-def audit(url, claims, atomic, **overrides):
-    result, subjects, journalled = Audit(), _subjects(claims), {}
-    with Limiter(url, **options(timeout=30, **overrides)) as limiter:
-        for (window, name), own in subjects.items():
-            held = _micro(_read(limiter, own)[window].held_usd)
-            if held > sum(claim.may_hold for claim in own):
-                result.findings[HELD].append(f"{name} holds {held} for turns that have ended")
-
-    after_leases = time.time() + 2 * LEASE
-    with Limiter(url, **options(timeout=30, clock=lambda: after_leases, **overrides)) as limiter:
-        for (window, name), own in subjects.items():
-            spending = _once_swept(limiter, own, window)
-            if spending[window].held_usd:
-                result.findings[HELD].append(f"{name} holds {spending[window].held_usd} after every lease")
-            if window == "total":
-                journalled |= _check_journal(result, limiter.history(name, limit=None), own)
-                rolling, total = spending["7d"], spending[window]
-                result.expect(f"{name}'s rolling tokens", rolling.spent_tokens, *[total.spent_tokens] * 2)
-                result.expect(
-                    f"{name}'s rolling messages", rolling.spent_messages, *[total.spent_messages] * 2
-                )
-            _check_window(result, spending[window], name, own, journalled, atomic or window == "total")
-    return result
-
-
-def _once_swept(limiter, claims, window):
-    """Lapsed holds are booked a batch at a time."""
-    spending = _read(limiter, claims)
-    while held := spending[window].held_usd:
-        spending = _read(limiter, claims)
-        if spending[window].held_usd == held:
-            break
-    return spending
-
-
-def _check_journal(result, entries, claims):
-    by_id, journalled = Counter(), {}
-    for entry in entries:
-        by_id[entry.id] += _micro(entry.usd)
-    for claim in claims:
-        journalled[id(claim)] = amount = sum(by_id.pop(each, 0) for each in claim.ids)
-        result.expect(str(claim), amount, claim.least, claim.most)
-        result.booked += amount
-        if claim.excuse and amount < claim.spent:
-            result.lost[claim.excuse] += claim.spent - amount
-            result.short[claim.excuse] += 1
-    for unknown, amount in by_id.items():
-        result.expect(f"{unknown}, which no replica recorded", amount, 0, 0)
-    return journalled
-
-
-def _check_window(result, reading, name, claims, journalled, booked_with_journal):
-    spent = _micro(reading.spent_usd)
-    if booked_with_journal:
-        least = most = sum(journalled[id(claim)] for claim in claims)
+def _check_events(result, claim, journal, feed, atomic):
+    key = claim.key
+    if claim.excuse and not atomic:  # one hash slot may have what another lacks
+        return result.expect(f"the feed for {claim}", feed.usd[key], claim.least, claim.most)
+    result.expect(f"the feed for {claim}", feed.usd[key], journal.usd[key], kind=EXPORT)
+    if key in journal.credit_unknown:  # which a journal may say only of a turn whose lease has lapsed
+        result.require(claim.may_hold or not is_capped(claim.org), EXPORT, f"credits unknown for {claim}")
+        result.counts["split unknown"] += 1
     else:
-        least, most = sum(claim.least for claim in claims), sum(claim.most for claim in claims)
-    result.expect(f"{name}'s dollars", spent, least, most)
-    messages = map(sum, zip(*(claim.messages for claim in claims), strict=True))
-    result.expect(f"{name}'s messages", reading.spent_messages, *messages)
+        result.expect(f"the feed's credits for {claim}", feed.credit[key], journal.credit[key], kind=EXPORT)
+    return None
 
-    if is_capped(name):
-        over = spent - (USER_CEILING if reading.scope == "user" else ORG_CEILING)
-        result.full += over > -RESERVATION
-        # A turn whose hold the new primary never heard of is still booked when it settles.
-        forgotten = sum(claim.spent for claim in claims if (claim.excuse or "").startswith("fail_over"))
-        if over > forgotten:
-            result.findings[OVERSHOT].append(f"{name} is {over} over its ceiling")
-        elif over > 0:
-            result.overshot_by_failover += over
+
+def _check_holds(result, claims, books):
+    by_id = {claim.id: claim for claim in claims.values()}
+    for name, turn_id, key in books.holds:
+        claim = claims.get(key) or by_id.get(turn_id)
+        result.require(claim and claim.may_hold, HELD, f"{name} has a hold for {claim or turn_id}")
+    for (window, name), reading in books.readings.items():
+        result.expect(f"{name}'s {window} after every lease", micro(reading.held_usd), 0, kind=HELD)
+
+
+def _check_window(result, what, reading, claims, rows):
+    """`rows` are those that the same scripts wrote, if there are any."""
+    if reading.id == "big":
+        claims = [claim for claim in claims if "big" in rows.models[claim.key]]
+    if rows is None:
+        least, most = sum(claim.least for claim in claims), sum(claim.most for claim in claims)
+    else:
+        least = most = sum(rows.usd[claim.key] for claim in claims)
+    if reading.id == "7d":  # a refund that would be costly there ages out instead
+        most += sum(rows.refunded[claim.key] for claim in claims)
+    result.expect(f"{what} in tokens", reading.spent_tokens, least, most)
+    credit = sum(rows.credit[claim.key] for claim in claims) if rows and reading.id == "org-total" else 0
+    result.expect(f"{what} in dollars", micro(reading.spent_usd) + credit, least, most)
+    if reading.limit_messages:
+        least, most = (sum(claim.messages[end] for claim in claims) for end in (0, 1))
+        result.expect(f"{what} in messages", reading.spent_messages, least, most)
+
+
+def _check_ceiling(result, what, reading, claims, overdraft):
+    """`overdraft` is below zero while credits are left."""
+    over = micro(reading.spent_usd - reading.limit_usd)
+    result.counts["full"] += over + overdraft > -RESERVATION
+    over = max(0, over) + max(0, overdraft)
+    # A turn whose hold the new primary never heard of is still booked when it settles.
+    forgotten = [claim for claim in claims if claim.met_failover and claim.spent]
+    result.expect(f"{what}, over its ceiling", over, 0, sum(claim.spent for claim in forgotten), OVERSHOT)
+    if over and forgotten:
+        result.counts[f"over {forgotten[0].excuse}"] += over

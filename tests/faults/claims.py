@@ -1,41 +1,59 @@
 """Turns the replicas' records into what the ledger must show, without looking at the ledger."""
 
 import bisect
-import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from redislimits.pricing import estimate_tokens
-from tests.faults.workload import PROMPT, RESERVATION
+from tests.faults.callers import ESTIMATE
 
-ESTIMATE = estimate_tokens(PROMPT)
+KILLED = "kill_replica"
+_OUTCOMES = ("refused", "unavailable", "settled", "cancelled", "detached")
 
 
-@dataclass
+class Failover(NamedTuple):
+    """Writes that Redis confirmed between these times may not have survived."""
+
+    name: str
+    start: float
+    end: float
+
+
+@dataclass(slots=True)
 class Claim:
     """One turn or charge. `excuse` names the fault that may have cost some of it."""
 
-    ids: set[str]
+    key: str
     user: str
     org: str
     began: float
-    ended: float = math.inf  # when its last write was known to have landed
+    ended: float = 0  # when its last write was known to have landed
     is_turn: bool = True
+    tries: int = 1  # admissions that it may have asked for
+    id: str | None = None
+    model: str | None = None
     outcome: str = "asking"
     degraded: bool = False
     spent: int = 0
-    saved: int = 0  # by a checkpoint
+    saved: int = 0  # by a checkpoint or a handover
     waited: bool = False  # in the backlog
+    is_final: bool = False  # its settle was confirmed, so nothing that is outstanding can matter
+    resumes: tuple[str, ...] = ()  # how each ended
+    lost_hold: bool = False  # as its replica logged
     excuse: str | None = None
 
     @property
     def ran(self):
-        return self.is_turn and self.outcome in ("admitted", "settled", "cancelled")
+        return self.is_turn and self.outcome not in ("asking", "refused", "unavailable")
+
+    @property
+    def met_failover(self):
+        return self.excuse not in (None, KILLED)
 
     @property
     def least(self):
         if not self.excuse:
             return self.spent
-        return 0 if self.excuse.startswith("fail_over") else self.saved
+        return 0 if self.met_failover else self.saved
 
     @property
     def most(self):
@@ -48,43 +66,113 @@ class Claim:
     def messages(self):
         """The least and the most."""
         if self.excuse:
-            return 0, self.is_turn + self.degraded
-        return (int(self.is_turn and self.outcome == "settled"),) * 2
+            return 0, self.is_turn * (self.tries + self.degraded)
+        if self.outcome == "detached" and self.degraded:  # its message is taken only if it settles
+            return 0, 0
+        return (int(self.is_turn and self.outcome in ("settled", "detached")),) * 2
 
     @property
     def may_hold(self):
         """Until its lease lapses."""
-        return RESERVATION if self.excuse and self.is_turn else 0
+        return self.is_turn and bool(self.excuse or self.outcome == "detached")
 
 
-def read_claims(events, killed_at, failovers):
-    """The claims of one replica. `failovers` are (name, start, end) of writes that may not have survived."""
-    claims = {}
-    flushes = [(event["since"], event["at"]) for event in events if event["event"] == "flushed"]
+@dataclass(slots=True)
+class Change:
+    """One call of `grant` or `revoke`, with its retries."""
+
+    action: str
+    org: str
+    id: str
+    began: float
+    ended: float = 0
+    is_confirmed: bool = False
+    excuse: str | None = None
+
+    met_failover = Claim.met_failover
+
+
+@dataclass
+class Record:
+    claims: dict[str, Claim] = field(default_factory=dict)
+    changes: dict[str, Change] = field(default_factory=dict)
+    failovers: list[Failover] = field(default_factory=list)
+
+
+class History(NamedTuple):
+    """One replica's."""
+
+    events: list[dict]
+    killed_at: float | None = None
+
+
+def read_record(histories, failovers):
+    record = Record(failovers=failovers)
+    events = sorted((event for history in histories for event in history.events), key=lambda each: each["at"])
+    for event in events:  # in one order, as a turn may pass from one replica to another
+        if event["key"]:
+            _apply(record, event)
+    by_id = {claim.id: claim for claim in record.claims.values()}
     for event in events:
-        name, key, at = event["event"], event["key"], event["at"]
-        if name in ("asking", "charging"):
-            claims[key] = Claim({key}, event["user"], event["org"], at, is_turn=name == "asking")
-            claims[key].spent = event.get("amount", 0)
-        elif name == "spent":
-            claims[key].spent += event["amount"]
-        elif name == "saved":
-            claims[key].saved = event["amount"]
-        elif name == "admitted":
-            claims[key].ids.add(event["id"])
-            claims[key].outcome, claims[key].degraded = name, event["degraded"]
-        elif name != "flushed":
-            claim = claims[key]
-            claim.outcome, claim.waited = name, event.get("landed") is False
-            if event.get("landed") and not claim.degraded:
-                claim.ended = at
-            elif (later := bisect.bisect(flushes, (at,))) < len(flushes):  # it may have left an abort too
-                claim.ended = flushes[later][1]
-
-    for claim in claims.values():
-        if killed_at and claim.ended == math.inf:
-            claim.excuse = "kill_replica"
+        if event["event"] == "lost_hold":
+            by_id[event["id"]].lost_hold = True
+    for history in histories:
+        _find_ends(record, history)
+    for each in *record.claims.values(), *record.changes.values():
         for name, start, end in failovers:
-            if claim.began <= end and start <= claim.ended:
-                claim.excuse = name
-    return list(claims.values())
+            if each.began <= end and start <= each.ended:
+                each.excuse = name
+    return record
+
+
+def _apply(record, event):
+    name, key, at = event["event"], event["key"], event["at"]
+    claim = record.claims.get(key)
+    if name == "changing":
+        record.changes[key] = Change(event["action"], event["org"], event["id"], at)
+    elif name == "changed":
+        record.changes[key].is_confirmed = True
+    elif name == "asking":
+        record.claims[key] = Claim(key, event["user"], event["org"], at, tries=event["tries"])
+    elif name == "charging":
+        record.claims[key] = Claim(key, event["user"], event["org"], at, is_turn=False, spent=event["amount"])
+    elif name == "admitted":
+        claim.outcome, claim.id, claim.degraded, claim.model = (
+            name,
+            event["id"],
+            event["degraded"],
+            event["model"],
+        )
+    elif name == "spent":
+        claim.spent += event["amount"]
+    elif name == "saved":
+        claim.saved = event["amount"]
+    elif name == "resuming" and not claim.resumes and claim.outcome == "admitted":
+        claim.outcome, claim.saved = "detached", claim.spent
+    elif name in ("resumed", "resume_closed", "resume_refused"):
+        claim.resumes += (name,)
+    elif name == "detached":
+        _apply(record, event | {"event": "resuming"})  # whichever was recorded first
+    elif name in _OUTCOMES:
+        claim.outcome, claim.waited = name, event.get("landed") is False
+        claim.is_final = event.get("landed", False) and not claim.degraded
+
+
+def _find_ends(record, history):
+    """What a replica did not see confirmed had landed by the next time that its backlog was empty."""
+    flushes = [(event["since"], event["at"]) for event in history.events if event["event"] == "flushed"]
+    last_events = {event["key"]: event for event in history.events if event["key"]}
+    for key, event in last_events.items():
+        name, at = event["event"], event["at"]
+        each = record.claims.get(key) or record.changes[key]
+        is_claim, later = isinstance(each, Claim), bisect.bisect(flushes, (at,))
+        if name == "changed" or (event.get("landed") and not each.degraded):
+            ended = at
+        elif name in (*_OUTCOMES, "resume_closed", "resume_refused") and later < len(flushes):
+            ended = flushes[later][1]
+        else:
+            ended = history.killed_at
+            assert ended, f"a replica that was not killed left {each} unfinished"
+            each.excuse = None if is_claim and each.is_final else KILLED
+        if not (name == "resume_closed" and each.is_final):  # which may have been much later
+            each.ended = max(each.ended, ended)

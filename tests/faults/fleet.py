@@ -1,110 +1,158 @@
-"""Starts, kills and follows the replica processes of one stage."""
+"""Starts, kills and follows the processes of one part: its replicas, and `redislimits export`."""
 
 import json
+import os
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+from tests.faults.claims import History
+from tests.faults.shared import Dials, Lines
+
 FACES = ("sync", "async")
+ROOT = Path(__file__).parents[2]
+
+
+def _start(arguments, log, path, **environment):
+    """`path` has the directories to import from."""
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, path)), **environment}
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # compiling would be most of each restart
+    with log.open("a") as errors:
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", *arguments],
+            env=environment,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=errors,
+        )
+
+
+def _end(child):
+    child.kill()
+    child.wait()
+    child.stdin.close()
 
 
 class Process:
-    def __init__(self, directory, **settings):
+    """A replica."""
+
+    def __init__(self, directory, path, **settings):
         self.events, self.killed_at = [], None
-        self.log, record = (directory / f"{settings['name']}.{kind}" for kind in ("log", "jsonl"))
-        record.touch()
-        self._record, self._rest = record.open(), ""
-        settings = json.dumps({**settings, "record": str(record)})
-        with self.log.open("w") as log:
-            command = [sys.executable, "-m", "tests.faults.replica", settings]
-            self.child = subprocess.Popen(
-                command, cwd=Path(__file__).parents[2], stdin=subprocess.PIPE, stderr=log
-            )
+        self.flushed_since = self.landed_at = 0
+        self.log = directory / f"{settings['name']}.log"
+        self._record = Lines(directory / f"{settings['name']}.jsonl")
+        settings = json.dumps({**settings, "directory": str(directory)})
+        self.child = _start(["tests.faults.replica", settings], self.log, path)
 
     def read(self):
-        """The events recorded since the last call."""
-        *lines, self._rest = (self._rest + self._record.read()).split("\n")
-        events = [json.loads(line) for line in lines]
+        """Returns how many turns it has begun since the last call."""
+        events = self._record.read()
         self.events += events
-        return events
+        for event in events:
+            self.flushed_since = event.get("since", self.flushed_since)
+            self.landed_at = event["at"] if event.get("landed") else self.landed_at
+        return sum(event["event"] == "admitted" for event in events)
 
     def kill(self):
-        self.child.kill()
-        self.child.wait()
+        _end(self.child)
         self.killed_at = time.monotonic()
 
     def close(self):
-        self.child.kill()
-        self.child.wait()
-        self.child.stdin.close()
+        _end(self.child)
         self.read()
         self._record.close()
 
 
-class Fleet:
-    """One blocking and one asyncio replica at a time."""
+class Exporter:
+    def __init__(self, directory, target):
+        self.database, self.log = directory / "export.db", directory / "export.log"
+        self._target, self._child = target, None
 
-    def __init__(self, directory, target, seed):
-        self._directory, self._target, self._seed = directory, target, seed
-        self.processes, self._running = [], {}
-        self.turns = self.org = self._landed = 0
+    def start(self, *options):
+        command = ["redislimits", "export", str(self.database), "--app", "tests.faults.exported:limiter"]
+        self._child = _start([*command, *options], self.log, [ROOT], FAULTS_TARGET=json.dumps(self._target))
+
+    def follow(self):
+        if self._child is None:
+            self.start("--follow")
+        elif self._child.poll() is not None:
+            raise RuntimeError(f"the export ended:\n{self.log.read_text()}")
+
+    def kill(self):
+        if self._child:
+            _end(self._child)
+        self._child = None
+
+    def catch_up(self):
+        self.start()
+        status = self._child.wait(600)
+        self.kill()
+        if status:
+            raise RuntimeError(f"the export failed:\n{self.log.read_text()}")
+
+
+class Fleet:
+    """One blocking and one asyncio replica at a time, and with `old_release` a third, of that release."""
+
+    def __init__(self, directory, target, seed, size, old_release=None):
+        self._directory, self._seed, self._size, self._old_release = directory, seed, size, old_release
+        self._settings = {"target": target, "features": not old_release, "timeout": size.timeout}
+        self.dials, self.exporter = Dials(directory), None if old_release else Exporter(directory, target)
+        self.places = (*FACES, "old") if old_release else FACES
+        self.processes, self._running, self.turns = [], {}, 0
 
     def __enter__(self):
-        self.start_missing()
         return self
 
     def start_missing(self):
-        for face in FACES:
-            if face not in self._running:
-                name = f"{face}{len(self.processes)}"
-                settings = {"face": face, "target": self._target, "name": name, "org": self.org}
-                self._running[face] = Process(self._directory, seed=f"{self._seed} {name}", **settings)
-                self.processes.append(self._running[face])
+        for place in self.places:
+            if place not in self._running:
+                name, face = f"{place}{len(self.processes)}", "sync" if place == "sync" else "async"
+                path = [self._old_release, ROOT] if place == "old" else [ROOT]
+                settings = {"face": face, "name": name, **self._size.faces[face], **self._settings}
+                self._running[place] = Process(self._directory, path, seed=f"{self._seed} {name}", **settings)
+                self.processes.append(self._running[place])
 
-    def kill(self, face):
-        self.follow()
-        self._running.pop(face).kill()
+    def kill(self, place):
+        process = self._running.pop(place)
+        process.kill()
+        self.turns += process.read()
 
     def follow(self):
         for process in self._running.values():
             if process.child.poll():
                 raise RuntimeError(f"a replica failed:\n{process.log.read_text()}")
-            for event in process.read():
-                self.turns += event["event"] == "admitted"
-                self._landed += event.get("landed", False)
-                self.org = max(self.org, event.get("org_number", 0))
+            self.turns += process.read()
 
     def recover(self):
         """Wait until every replica books spend again and has emptied its backlog."""
         self.start_missing()
         since = time.monotonic()
 
-        def is_well(process):
-            recent = process.events[-2000:]
-            flushed = any(event.get("since", 0) > since for event in recent)
-            return flushed and any(event.get("landed") and event["at"] > since for event in recent)
-
         def all_are_well():
-            ailing = [face for face, process in self._running.items() if not is_well(process)]
+            running = self._running.items()
+            ailing = [place for place, each in running if min(each.flushed_since, each.landed_at) < since]
             if ailing and time.monotonic() > since + 120:
                 raise TimeoutError(f"the {' and '.join(ailing)} replica did not recover")
             return not ailing
 
+        if self.exporter:
+            self.exporter.follow()
         self.wait_for(all_are_well)
 
     def wait_for(self, condition):
-        """Gives up when the replicas have booked nothing for a long time, however slow the machine."""
+        """Gives up when the replicas have begun nothing for a long time, however slow the machine."""
         deadline, seen = 0, None
         while True:
             self.follow()
             if condition():
                 return
-            if seen != self._landed:
-                deadline, seen = time.monotonic() + 90, self._landed
+            if seen != self.turns:
+                deadline, seen = time.monotonic() + 120, self.turns
             elif time.monotonic() > deadline:
-                raise TimeoutError("the replicas book nothing any more")
-            time.sleep(0.03)
+                raise TimeoutError("the replicas run no turns any more")
+            time.sleep(0.05)
 
     def finish(self):
         for process in self._running.values():
@@ -113,6 +161,11 @@ class Fleet:
             process.child.wait(120)
         self.follow()
 
+    def histories(self):
+        return [History(process.events, process.killed_at) for process in self.processes]
+
     def __exit__(self, *error):
         for process in self.processes:
             process.close()
+        if self.exporter:
+            self.exporter.kill()

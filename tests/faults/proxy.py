@@ -3,6 +3,7 @@
 import contextlib
 import socket
 import threading
+import time
 
 _SCRIPT_CALLS = (b"EVAL", b"EVALSHA", b"FCALL")
 
@@ -42,6 +43,7 @@ class Proxy:
     def __init__(self, upstream_port):
         self.upstream_port = upstream_port
         self.mode = "pass"
+        self.delay = 0.0  # seconds, before each request is passed on
         self.connections = 0
         self.script_calls = 0  # those that a client sent, whatever became of them
         self.replies_lost = 0
@@ -98,6 +100,8 @@ class Proxy:
         if held:
             held.caught.set()
             held.released.wait()
+        if self.delay:
+            time.sleep(self.delay)
         server.sendall(request)
         reply = _read_frame(replies)
         if held:

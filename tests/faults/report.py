@@ -1,18 +1,49 @@
-"""The figures of a run, as the tables in docs/guarantees.md."""
+"""Sums the parts of a run into the tables of docs/guarantees.md."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 
-from tests.faults.audit import FINDINGS
+from tests.faults.claims import KILLED
+from tests.faults.findings import FINDINGS
 
+_COLUMNS = ("One server", "Sentinel", "Cluster", "With 1.0.0")
+_COUNTS = {
+    "turns": "Turns run",
+    "degraded": "of which degraded",
+    "fell back": "of which on a fallback model",
+    "handed over": "of which handed over",
+    "charges": "Charges outside a turn",
+    "refused": "Turns refused by a ceiling",
+    "unavailable": "Turns refused by an outage",
+    "waited": "Writes that waited in the backlog",
+    "lost holds": "Live turns that lost their holds",
+    "full": "Ceilings filled",
+    "accounts": "Credit balances audited",
+    "thresholds": "Thresholds crossed",
+    "exported": "Rows exported",
+    "faults": "Faults",
+}
 _LOSSES = {
-    "kill_replica": "Replica killed",
-    "fail_over": "Failover",
-    "fail_over_lagging": "Failover, replication cut 0.2 s earlier",
+    KILLED: "Replica killed",
+    "fail_over": "Sentinel: primary killed",
+    "fail_over_lagging": "Sentinel: primary killed, replication cut 0.2 s earlier",
+    "primary_returns": "Sentinel: frozen primary returns",
+    "guarded_primary_returns": "The same, with `min-replicas-to-write`",
+    "shard_fails_over": "Cluster: primary killed",
+    "shard_returns": "Cluster: frozen primary returns",
 }
 
 
+def problems(parts):
+    return [
+        f"{part['stage']}, seed {part['seed']}: {kind}: {line}"
+        for part in parts
+        for kind, lines in part["findings"].items()
+        for line in lines
+    ]
+
+
 def _dollars(micro):
-    return f"${micro / 1e6:,.6f}"
+    return f"{'-' * (micro < 0)}${abs(micro) / 1e6:,.6f}"
 
 
 def _table(heading, rows):
@@ -20,46 +51,56 @@ def _table(heading, rows):
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def _totals(outcomes):
-    def row(label, measure, show="{:,}".format):
-        values = [measure(outcome) for outcome in outcomes]
-        return [label, *map(show, [*values, sum(values)])]
+def _totals(sums):
+    columns = [column for column in (*_COLUMNS, "All") if column in sums]
 
-    def claims(label, measure, **show):
-        return row(label, lambda outcome: sum(map(measure, outcome.claims)), **show)
+    def row(name, label, show="{:,}".format):
+        return [label, *(show(sums[column][name]) for column in columns)]
 
+    rows = [row(name, label) for name, label in _COUNTS.items()]
+    rows += [row("spent", "Spent", _dollars), row("booked", "Booked", _dollars)]
+    rows += [row(name, f"**{name.capitalize()}**") for name in FINDINGS]
+    return _table(["", *columns], rows)
+
+
+def _losses(counts, faults):
+    times = faults + Counter({KILLED: faults["kill_replica_in_outage"]})
+    heading = ["Fault", "Times", "Turns and charges short", "Not booked", "Booked over a ceiling"]
     rows = [
-        claims("Turns run", lambda claim: claim.ran),
-        claims("of which degraded", lambda claim: claim.degraded),
-        claims("Charges outside a turn", lambda claim: not claim.is_turn),
-        claims("Refused by a ceiling", lambda claim: claim.outcome == "refused"),
-        claims("Refused by an outage", lambda claim: claim.outcome == "unavailable"),
-        claims("Writes answered with `None`", lambda claim: claim.waited),
-        row("Ceilings filled", lambda outcome: outcome.audit.full),
-        row("Faults", lambda outcome: outcome.faults.total()),
-        claims("Spent", lambda claim: claim.spent, show=_dollars),
-        row("Booked", lambda outcome: outcome.audit.booked, _dollars),
+        [
+            label,
+            *(f"{count:,}" for count in (times[name], counts[f"short {name}"])),
+            *(_dollars(counts[f"{what} {name}"]) for what in ("lost", "over")),
+            *(f"{counts[f'{what} {name}']:,}" for what in ("grants lost", "exported only")),
+        ]
+        for name, label in _LOSSES.items()
     ]
-    for name in FINDINGS:
-        count = lambda outcome, name=name: len(outcome.audit.findings.get(name, ()))  # noqa: E731
-        rows.append(row(f"**{name.capitalize()}**", count))
-    rows.append(
-        row("Overshoot from holds lost in a failover", lambda o: o.audit.overshot_by_failover, _dollars)
+    return _table([*heading, "Grants lost", "Rows only in the export"], rows)
+
+
+def _notes(counts, faults):
+    granted, *shares = (
+        f"{_dollars(counts[f'credits {name}'])} {name}"
+        for name in ("granted", "spent", "expired", "revoked", "balance")
     )
-    return _table(["", *(outcome.name for outcome in outcomes), "All"], rows)
+    yield f"Credits: {granted} = {' + '.join(shares)}."
+    yield f"Estimates billed for turns that had spent less: {_dollars(counts['estimates'])}."
+    yield f"Turns and charges that a kill or a failover could have touched: {counts['excused']:,}."
+    yield f"Tickets resumed again after a failover: {counts['resumed twice']:,}."
+    yield f"Turns run by 1.0.0: {counts['by 1.0.0']:,}."
+    yield f"Admissions to a script: {counts['calls'] / max(1, counts['scripts']):.1f}."
+    for name in "primary_returns", "guarded_primary_returns":
+        lost, hit = _dollars(counts[f"bystander lost {name}"]), counts[f"bystander hit {name}"]
+        yield f"An idle replica lost {lost} in {hit} of {faults[name]} `{name}`."
+    yield f"Faults: {', '.join(f'{count} `{name}`' for name, count in sorted(faults.items()))}."
 
 
-def _losses(outcomes, faults):
-    lost = sum((outcome.audit.lost for outcome in outcomes), Counter())
-    short = sum((outcome.audit.short for outcome in outcomes), Counter())
-    times = faults + Counter(kill_replica=faults["kill_replica_in_outage"])
-    rows = [
-        [label, str(times[name]), f"{short[name]:,}", _dollars(lost[name])] for name, label in _LOSSES.items()
-    ]
-    return _table(["Loss", "Times", "Turns and charges short", "Not booked"], rows)
-
-
-def report(outcomes):
-    faults = sum((outcome.faults for outcome in outcomes), Counter())
-    listed = ", ".join(f"{count} `{name}`" for name, count in sorted(faults.items()))
-    return f"{_totals(outcomes)}\n\n{_losses(outcomes, faults)}\n\nFaults: {listed}."
+def report(parts):
+    sums, faults = defaultdict(Counter), Counter()
+    for part in parts:
+        faults.update(part["faults"])
+        for column in part["column"], "All":
+            sums[column].update(part["counts"], faults=sum(part["faults"].values()))
+            sums[column].update({kind: len(lines) for kind, lines in part["findings"].items()})
+    counts = sums["All"]
+    return "\n\n".join([_totals(sums), _losses(counts, faults), "\n".join(_notes(counts, faults))])

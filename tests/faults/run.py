@@ -1,47 +1,89 @@
-"""Runs each stage under its share of the turns and faults, and audits it."""
+"""Runs one part: a stage under its share of the turns and faults. Then it audits the books."""
 
 import math
 import random
+import time
 from collections import Counter
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from tests.faults.audit import Audit, audit
-from tests.faults.claims import Claim, read_claims
+from tests.faults.audit import audit
+from tests.faults.books import read_export, read_ledger
+from tests.faults.claims import read_record
+from tests.faults.findings import FAILED, Result
 from tests.faults.fleet import Fleet
+from tests.release import old_release
 
 
-@dataclass
-class Outcome:
-    name: str
-    faults: Counter
-    claims: list[Claim]
-    audit: Audit
-    errors: list[str]  # what replicas logged at error level
-
-    @property
-    def problems(self):
-        return [*self.errors, *(line for lines in self.audit.findings.values() for line in lines)]
+class Size(NamedTuple):
+    faces: dict[str, dict]  # a replica's callers, and the seconds for which a turn waits for its model
+    timeout: float
+    longest_fault: float  # seconds
+    open_turns: int
+    backlog: int
+    drill_lease: int  # seconds
 
 
-def run_stage(kind, directory, seed, turns, faults):
-    """Every kind of fault comes at least once. The seed fixes their order and length, and the amounts."""
-    dice = random.Random(f"{seed} {kind.name}")
-    schedule = [kind.faults[number % len(kind.faults)] for number in range(max(faults, len(kind.faults)))]
+# Tasks are the cheaper callers, so they run most of the turns.
+_MANY = {"sync": {"callers": 8, "pause": 0.25}, "async": {"callers": 96, "pause": 0}}
+_FEW = {"sync": {"callers": 4, "pause": 0.1}, "async": {"callers": 8, "pause": 0.1}}
+FULL = Size(_MANY, timeout=1, longest_fault=2, open_turns=2000, backlog=9000, drill_lease=10)
+SMALL = Size(_FEW, timeout=0.5, longest_fault=0.8, open_turns=100, backlog=400, drill_lease=2)
+
+
+def _schedule(kind, dice, faults):
+    """Every kind of fault comes at least once."""
+    schedule = list(kind.drills)
+    while len(schedule) < max(faults, len(kind.drills) + len(kind.faults)):
+        schedule += dice.sample(kind.faults, len(kind.faults))
+    del schedule[max(faults, len(kind.drills) + len(kind.faults)) :]
     dice.shuffle(schedule)
-    with kind(dice) as stage:
+    return schedule
+
+
+def run_part(kind, directory, seed, turns, faults, size=FULL):
+    """Returns what JSON can hold. The seed fixes the order and length of the faults, and the amounts."""
+    dice, result, features = random.Random(f"{seed} {kind.name}"), Result(), not kind.has_old_release
+    schedule = _schedule(kind, dice, faults)
+    with kind(dice, size, result) as stage:
         stage.start(directory / "redis")
-        with Fleet(directory, stage.target, seed) as fleet:
+        with Fleet(directory, stage.target, seed, size, None if features else old_release.path()) as fleet:
             for number, fault in enumerate([*schedule, None], 1):
                 fleet.recover()
                 goal = math.ceil(turns * number / (len(schedule) + 1))
                 fleet.wait_for(lambda goal=goal: fleet.turns >= goal)
+                with (directory / "faults.log").open("a") as log:
+                    print(f"{time.monotonic():.3f} {fleet.turns} {fault or 'finish'}", file=log)
                 if fault:
                     getattr(stage, fault)(fleet)
             fleet.finish()
-        claims = [
-            claim
-            for process in fleet.processes
-            for claim in read_claims(process.events, process.killed_at, stage.failovers)
-        ]
-        errors = [text for process in fleet.processes if (text := process.log.read_text())]
-        return Outcome(kind.name, Counter(schedule), claims, audit(stage.url(), claims, kind.atomic), errors)
+        record = read_record(fleet.histories(), stage.failovers)
+        books = read_ledger(stage.url(), stage.client(), record, features)
+        if features:
+            fleet.exporter.catch_up()
+            books.export = read_export(fleet.exporter.database)
+    audit(result, record, books, atomic=kind.atomic, features=features)
+    _count(result, record, fleet)
+    part = {"stage": kind.name, "column": kind.column, "seed": seed, "faults": Counter(schedule)}
+    return {**part, "counts": result.counts, "findings": dict(result.findings)}
+
+
+def _count(result, record, fleet):
+    counts = result.counts
+    for claim in record.claims.values():
+        counts["turns"] += claim.ran
+        counts["degraded"] += claim.degraded
+        counts["handed over"] += bool(claim.resumes)
+        counts["fell back"] += claim.tries > 1 and claim.model == "m"
+        counts["charges"] += not claim.is_turn
+        counts["refused"] += claim.outcome == "refused"
+        counts["unavailable"] += claim.outcome == "unavailable"
+        counts["waited"] += claim.waited
+        counts["lost holds"] += claim.lost_hold
+        counts["spent"] += claim.spent
+        counts["excused"] += bool(claim.excuse)
+        counts["by 1.0.0"] += claim.ran and claim.key.startswith("old")
+    for process in fleet.processes:
+        errors = process.log.read_text()
+        result.require(not errors, FAILED, errors[:2000])
+        last = next((event for event in reversed(process.events) if "scripts" in event), {})
+        counts.update({name: last.get(name, 0) for name in ("calls", "scripts")})

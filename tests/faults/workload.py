@@ -1,29 +1,58 @@
-"""The policy that replicas run and the audit reads. Amounts are micro-dollars, and a token costs one."""
+"""The policy that replicas run and the audit reads. Amounts are micro-dollars, and a token costs one.
+
+Organisations are of two kinds. A capped one runs only checked turns that keep to their reservations, so it
+must never pass a ceiling. An open one also has charges, degraded turns, leases that lapse, and credits that
+expire or are revoked. Release 1.0.0 imports this module too.
+"""
+
+import redis
+import redis.asyncio
 
 from redislimits import Price, Rolling, Total, TurnRules
 
 RESERVATION = 1000
-USER_CEILING, ORG_CEILING = 8_000, 20_000
-USERS_IN_AN_ORG = 3
-LEASE = 30
+USER_CEILING, BIG_CEILING, PLAN = 12_000, 15_000, 80_000
+USERS_IN_AN_ORG = 4  # only the first has a ceiling of their own
+GRANTS_TO_AN_ORG = 6
+THRESHOLDS = (0.8, 1)
+LEASE, SHORT_LEASE = 60, 1
 PROMPT = "Tell me a story about a ledger. " * 4
 LEAST_STEP = 100  # more than the prompt's estimate
 
 
 def is_capped(name):
-    """Capped users and orgs only run turns that keep to a reservation. The others may overshoot."""
     return name.startswith("capped")
 
 
-def options(**overrides):
-    def ceiling(amount):
-        return lambda who: amount / 1e6 if is_capped(who.scopes["org"]) else None
+def grant_amount(grant_id):
+    return 10_007 + 3001 * int(grant_id)
 
+
+def _user_ceiling(who):
+    return USER_CEILING / 1e6 if is_capped(who.user) and who.user.endswith(".0") else None
+
+
+def options(features, lease=LEASE, **overrides):
+    """Without `features`, only what release 1.0.0 has."""
     windows = [
-        Total(usd=ceiling(USER_CEILING), messages=10**9),
+        Total(usd=_user_ceiling, messages=10**9),
         Rolling("7d", tokens=10**12, messages=10**9),
-        Total(usd=ceiling(ORG_CEILING), scope="org"),
+        Total(usd=PLAN / 1e6, scope="org", **({"credits": True} if features else {})),
         Total(usd=10**6, messages=10**9, scope="service"),
     ]
-    prices = {"m": Price(input=1, output=1)}
-    return {"windows": windows, "prices": prices, "turn": TurnRules(lease=f"{LEASE}s"), **overrides}
+    rules, more = {"lease": f"{lease}s"}, {}
+    if features:
+        windows.append(Total(usd=BIG_CEILING / 1e6, scope="org", models=["big"], id="big"))
+        rules["min_output_tokens"], more = 2 * LEAST_STEP, {"feed_for": "3d", "thresholds": THRESHOLDS}
+    prices = dict.fromkeys(("m", "big"), Price(input=1, output=1))
+    policy = {"windows": windows, "prices": prices, "turn": TurnRules(**rules), "journal_max": None}
+    return {**policy, **more, **overrides}
+
+
+def connect(face, target, timeout):
+    """`target` is a URL, or says where Sentinel is."""
+    if isinstance(target, str):
+        return target
+    sentinel = (redis if face == "sync" else redis.asyncio).Sentinel
+    timeouts = {"socket_timeout": timeout, "socket_connect_timeout": timeout}
+    return sentinel([tuple(target["sentinel"])], **timeouts).master_for(target["service"])
