@@ -4,7 +4,7 @@ import random
 from collections.abc import Callable, Iterable
 from typing import ClassVar
 
-from redislimits.errors import LedgerError
+from redislimits.errors import LedgerError, LedgerUnavailable
 from redislimits.ledger.calls import Booked
 from redislimits.ledger.ledger import Expired, Task
 from redislimits.ledger.plans import Partition
@@ -107,6 +107,13 @@ class Backlog:
                 if not write.partitions:
                     self.waiting.pop(write, None)
         return not self.waiting
+
+    def clear(self, turn_id: str) -> Steps[None]:
+        """Books what waits for this turn, or raises `LedgerUnavailable`."""
+        writes = [write for write in list(self.waiting) if write.request["id"] == turn_id]
+        yield from _Drain(self._engine, self._on_their_way).send(writes)
+        if any(write.partitions for write in writes):
+            raise LedgerUnavailable("Redis is unavailable: an earlier write of this turn is still waiting")
 
     def abandon(self, why: str) -> None:
         on_their_way = {partition for batch in self._on_their_way[:] for partition in batch}

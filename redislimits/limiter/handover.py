@@ -141,6 +141,8 @@ def _take_over(turn: BaseTurn, ticket: Ticket) -> Steps[None]:
         undoing = turn._caller.request(turn.id) | resuming
         return Write(turn._engine, turn._caller, calls.ABORT_RESUME, undoing, for_models, touched)
 
+    # An earlier resume that failed may have landed, and would beat this one until it is undone.
+    yield from turn._runtime.backlog.clear(turn.id)
     shares = {window: share(window) for window in for_models}
     request = {**hold.next_request(turn.id), **share(None), **resuming, "no_message": True, "shares": shares}
     admission = yield from ask_all(turn._runtime, turn._caller, for_models, calls.RESUME, request, abort)

@@ -52,6 +52,21 @@ def test_an_abort_after_the_lease_refunds_the_estimate(proxied, proxy, books, cl
     assert standing(books) == Standing()
 
 
+def test_a_resume_that_is_tried_again_does_not_lose_to_its_own_first_try(proxied, proxy, books, monkeypatch):
+    limiter = proxied()
+    monkeypatch.setattr("redislimits.limiter.background.Worker.wake", lambda *_, **__: None)  # a slow backlog
+    ticket = limiter.begin("anna", **TURN).detach()
+    proxy.lose_replies(then="refuse")
+    for _ in range(2):
+        with pytest.raises(LedgerUnavailable):
+            limiter.resume(ticket)
+    proxy.mode = "pass"
+    with limiter.resume(ticket) as turn:
+        turn.record(usd=2)
+    assert standing(books) == Standing(usd=2, messages=1)
+    assert limiter.flush()
+
+
 @pytest.mark.parametrize("admission", ["runs first", "runs and lapses", "runs last", "never runs"])
 def test_a_degraded_turn_counts_once_whatever_its_admission_did(proxied, proxy, books, clock, admission):
     limiter = proxied(timeout=BRIEF, on_outage="admit")
