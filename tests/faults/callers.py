@@ -50,7 +50,7 @@ class Caller:
         while not replica.stopping.is_set():
             org = replica.dials.org(lane)
             user = f"{org}.{0 if self._chance(0.12) else dice.randrange(1, USERS_IN_AN_ORG)}"
-            if self._chance(0.04, is_feature=True):
+            if self._chance(0.03, is_feature=True):
                 await self._sell(org)
             elif not is_capped(org) and self._chance(0.2):
                 await self._charge(user, org)
@@ -64,7 +64,7 @@ class Caller:
     async def _admit(self, key, user, org, **terms):
         """Raises `LimitExceeded`, or returns None in an outage."""
         self._note("asking", key, user=user, org=org, tries=1 + ("fallback" in terms))
-        turn = self._limiter(org).turn(user, key, scopes={"org": org}, prompt=PROMPT, **terms)
+        turn = self._limiter(org).turn(user, key, scopes={"org": org}, **terms)
         try:
             await done(turn.__enter__() if self._replica.face == "sync" else turn.__aenter__())
         except LimitExceeded:
@@ -85,12 +85,14 @@ class Caller:
         turn.record(Usage(tokens))
 
     async def _chat(self, user, org):
-        """A turn of two steps. Returns its refusal, if it was refused."""
+        """A turn of one step or two. Returns its refusal, if it was refused."""
         key, terms = next(self._keys), {"model": "m"}
         if self._chance(0.1, is_feature=True):
             terms = {"model": "big", "fallback": ["m"]}
-        sizes_itself = self._chance(0.3, is_feature=True)
-        reserves_again = not sizes_itself and self._chance(0.15, is_feature=True)
+        sizes_itself = self._chance(0.15, is_feature=True)
+        reserves_again = not sizes_itself and self._chance(0.1, is_feature=True)
+        if sizes_itself or self._chance(0.1):
+            terms["prompt"] = PROMPT
         if sizes_itself:
             terms["max_output_tokens"] = RESERVATION - ESTIMATE
         else:
@@ -109,16 +111,19 @@ class Caller:
             await asyncio.sleep(self._replica.pause)
         if self._chance(0.03):
             return await self._finish(key, turn.cancel(), "cancelled")
-        self._spend(key, turn, step)
-        if self._chance(0.05):
-            await done(turn.checkpoint())
-        with contextlib.suppress(LimitExceeded, LedgerUnavailable):
-            if reserves_again:
-                await done(turn.reserve(step / 1e6))
-            if self._chance(0.02, is_feature=True):
-                return await self._detach(key, turn, org, step)
+        if reserves_again or self._chance(0.15):
             self._spend(key, turn, step)
-        if not self._chance(0.8, is_feature=True):
+            if self._chance(0.2):
+                await done(turn.checkpoint())
+            with contextlib.suppress(LimitExceeded, LedgerUnavailable):
+                if reserves_again:
+                    await done(turn.reserve(step / 1e6))
+                if self._chance(0.08, is_feature=True):
+                    return await self._detach(key, turn, org, step)
+                self._spend(key, turn, step)
+        else:
+            self._spend(key, turn, 2 * step)
+        if not self._chance(0.9, is_feature=True):
             return await self._finish(key, turn.settle())
         await done((turn.__exit__ if self._replica.face == "sync" else turn.__aexit__)(None, None, None))
         return await self._finish(key, turn._result)  # asking `settle` whether it landed would cost a read
@@ -198,7 +203,7 @@ class Caller:
         """Long turns, so that a kill finds one that has a checkpoint known to be saved, and more spend."""
         while not self._replica.stopping.is_set():
             key = next(self._keys)
-            if turn := await self._admit(key, key, key, model="m"):
+            if turn := await self._admit(key, key, key, model="m", prompt=PROMPT):
                 self._spend(key, turn, HALF)
                 await done(turn.checkpoint())
                 with contextlib.suppress(LedgerUnavailable):
