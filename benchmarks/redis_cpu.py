@@ -136,7 +136,7 @@ def _many_callers(measured: Server, url: str, each: Contenders, rounds: int, whe
 
 
 def _service_shard(rounds: int) -> Rows:
-    """Users and organisations are chosen from the other shards, so that this one does the service's work alone."""
+    """Users and organisations are from the other shards, so this one does only the service's work."""
     with tempfile.TemporaryDirectory() as directory, Cluster(directory) as cluster:
         shard = cluster.owner("{service}")
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from time import monotonic
 from typing import Any
 
@@ -36,17 +37,26 @@ class Invocation:
         self.is_function = False
         self.outcome: Any = None
 
-    def word(self, verb: str, name: bytes) -> None:
-        """Make this the command `verb name numkeys keys... arguments...`."""
-        call, names = self.call, [name for each in self.keys for name in each.names]
+    def word(self, verb: str, name: bytes, wire: Wire) -> None:
+        """Make this the command `verb name numkeys keys... arguments...`, as its wire will take it."""
         self.is_function = verb == "FCALL"
-        call.command = (verb, name, len(names), *names, *self.arguments)
-        call.frame = b"*%d\r\n%b%b%b" % (
-            len(call.command),
-            frame(verb.encode(), name, b"%d" % len(names)),
-            b"".join([each.framed for each in self.keys]),
-            frame(*self.arguments),
-        )
+        if not wire.url:
+            names = [name for each in self.keys for name in each.names]
+            self.call.command = (verb, name, len(names), *names, *self.arguments)
+            return
+        count, words = 0, [b""]
+        for each in self.keys:
+            count += each.count
+            words.append(each.framed)
+        for argument in self.arguments:
+            words.append(b"$%d\r\n%b\r\n" % (len(argument), argument))
+        words[0] = _opening(verb, name, count, len(self.arguments))
+        self.call.frame = b"".join(words)
+
+
+@lru_cache(256)
+def _opening(verb: str, name: bytes, keys: int, arguments: int) -> bytes:
+    return b"*%d\r\n%b" % (3 + keys + arguments, frame(verb.encode(), name, b"%d" % keys))
 
 
 class Invoker:
@@ -66,30 +76,25 @@ class Invoker:
         for run in runs:
             self._word(run)
         for attempt in range(4):  # at worst: no library, none allowed, and no script
-            yield from self._send(runs)
-            runs = [run for run in runs if isinstance(run.outcome, Rejected)]
-            if runs:
-                runs = yield from self._repair(runs, may_load=attempt == 0)
-            if not runs:
+            if len(runs) == 1:
+                try:
+                    runs[0].outcome = yield from send(self._wire, runs[0].call)
+                    return
+                except (LedgerUnavailable, Regroup) as error:
+                    runs[0].outcome = error.with_traceback(None)
+            else:
+                outcomes = yield from send_all(self._wire, [run.call for run in runs])
+                for run, outcome in zip(runs, outcomes, strict=True):
+                    run.outcome = outcome
+            rejected = [run for run in runs if isinstance(run.outcome, Rejected)]
+            if not (runs := (yield from self._repair(rejected, may_load=attempt == 0))):
                 return
 
     def _word(self, run: Invocation) -> None:
         if self.uses_functions:
-            run.word("FCALL", f"{library().name}_{run.operation}".encode())
+            run.word("FCALL", f"{library().name}_{run.operation}".encode(), self._wire)
         else:
-            run.word("EVALSHA", link(run.operation, self._wire.embedded).name.encode())
-
-    def _send(self, runs: Sequence[Invocation]) -> Steps[None]:
-        if len(runs) != 1:
-            for run, outcome in zip(
-                runs, (yield from send_all(self._wire, [run.call for run in runs])), strict=True
-            ):
-                run.outcome = outcome
-            return
-        try:
-            runs[0].outcome = yield from send(self._wire, runs[0].call)
-        except (LedgerUnavailable, Regroup) as error:
-            runs[0].outcome = error.with_traceback(None)
+            run.word("EVALSHA", link(run.operation, self._wire.embedded).name.encode(), self._wire)
 
     def _repair(self, rejected: Sequence[Invocation], may_load: bool) -> Steps[list[Invocation]]:
         """Returns the calls that are worth sending again."""
@@ -102,7 +107,7 @@ class Invoker:
                 continue
             if error.kind is errors.NoScriptError:
                 if place not in loaded:  # a node runs its calls in order, so one of them will do
-                    run.word("EVAL", self.program(run).source)
+                    run.word("EVAL", self.program(run).source, self._wire)
             elif run.is_function and _lacks_function(error):
                 is_missing = may_load and "not found" in error.reply.lower()
                 if not is_missing or (place not in loaded and not (yield from self._load(run))):

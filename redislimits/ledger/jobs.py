@@ -22,10 +22,11 @@ def frame(*words: bytes) -> bytes:
 
 
 class Keys:
-    __slots__ = ("framed", "mixed", "names", "owner")
+    __slots__ = ("count", "framed", "mixed", "names", "owner")
 
     def __init__(self, names: Sequence[str], mixed: bool) -> None:
         self.names, self.framed = names, frame(*map(str.encode, names))
+        self.count = len(names)
         self.owner = keys.owner(names[0])
         self.mixed = mixed  # they may be in several hash slots
 

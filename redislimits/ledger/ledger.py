@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Generic
+from typing import Any
 
 import msgpack
 from redis.exceptions import ResponseError
@@ -19,9 +19,8 @@ from redislimits.ledger.jobs import Job
 from redislimits.ledger.outages import OutageLog
 from redislimits.ledger.sending import Regroup, Rejected, send
 from redislimits.ledger.steps import Call, Steps, T
+from redislimits.ledger.submissions import TRY_LIFE, Expired, Task
 from redislimits.ledger.wire import Wire
-
-TRY_LIFE = 30_000  # ms for which Redis accepts one try of a write
 
 _LATEST = 200_000_000_000  # epoch seconds; a clock in milliseconds is far past this
 _MOST_RESTAMPS = 3
@@ -29,29 +28,8 @@ _LAPSES_PER_SCRIPT = 20  # see lua/lib/holds.lua
 _MOST_SWEEPS = 50  # at once
 
 
-class Expired(LedgerUnavailable):
-    """A write came after its deadline, when Redis could no longer tell whether an earlier try had landed."""
-
-
 def new_id() -> str:
     return os.urandom(10).hex()
-
-
-class Task(Generic[Reply]):
-    """One operation on one job. Once it `is_done`, it has a `reply` or an `error`."""
-
-    __slots__ = ("error", "force", "is_done", "job", "operation", "reply", "request", "restamps", "unswept")
-    reply: Reply
-
-    def __init__(
-        self, operation: Operation[Request, Reply], job: Job, request: Request, force: bool = False
-    ) -> None:
-        self.operation, self.job = operation, job
-        self.request: Any = request
-        self.force = force  # try even a server that is known to hang
-        self.error: Exception | None = None
-        self.is_done = False
-        self.restamps = self.unswept = 0
 
 
 class Ledger:
@@ -143,10 +121,14 @@ class Ledger:
         yield from self._try_batches([[sweep] for sweep in sweeps])
 
     def _try(self, tasks: Sequence[Task[Any]]) -> Steps[None]:
-        if self.wire.health.failing:
-            tasks = yield from self._probe(tasks)
+        """Sends each task once."""
+        return (
+            self._try_probed(tasks) if self.wire.health.failing else self._try_batches(self._batches(tasks))
+        )
+
+    def _batches(self, tasks: Sequence[Task[Any]]) -> Sequence[Sequence[Task[Any]]]:
         if len(tasks) == 1:
-            return (yield from self._try_batches([tasks]))
+            return (tasks,)
         batches: list[list[Task[Any]]] = []
         forming: dict[tuple[str, str], list[Task[Any]]] = {}
         for task in tasks:
@@ -155,9 +137,9 @@ class Ledger:
                 batches.append(batch := [])
                 forming[lane] = batch
             batch.append(task)
-        yield from self._try_batches(batches)
+        return batches
 
-    def _probe(self, tasks: Sequence[Task[Any]]) -> Steps[list[Task[Any]]]:
+    def _try_probed(self, tasks: Sequence[Task[Any]]) -> Steps[None]:
         """Asks a failing node something harmless first: a write that was never sent can wait for any time."""
         wire, faults = self.wire, dict[str, LedgerUnavailable | None]()
         for task in tasks:
@@ -171,19 +153,21 @@ class Ledger:
                     faults[node] = error
             if fault := faults.get(node):
                 self._fail(task, fault)
-        return [task for task in tasks if not task.is_done]
+        yield from self._try_batches(self._batches([task for task in tasks if not task.is_done]))
 
     def _try_batches(self, batches: Sequence[Sequence[Task[Any]]]) -> Steps[None]:
         now, started = self.now(), time.monotonic()
-        invocations = [self._stamp(batch, now) for batch in batches]
+        sent = {}
+        for batch in batches:
+            sent[self._stamp(batch, now)] = batch
         try:
-            yield from self.invoker.run(invocations)
+            yield from self.invoker.run([*sent])
         finally:
-            for batch, invocation in zip(batches, invocations, strict=True):
-                for task in batch:
-                    task.job.in_doubt |= invocation.call.sent > 0
+            for invocation, batch in sent.items():
+                for task in batch if invocation.call.sent else ():
+                    task.job.in_doubt = True
         seconds = time.monotonic() - started
-        for batch, invocation in zip(batches, invocations, strict=True):
+        for invocation, batch in sent.items():
             if isinstance(invocation.outcome, Exception):
                 for task in batch:
                     self._fail(task, invocation.outcome)
@@ -192,9 +176,10 @@ class Ledger:
 
     def _stamp(self, batch: Sequence[Task[Any]], now: int) -> Invocation:
         plans: dict[bytes, int] = {}
-        requests = []
+        requests, keys = [], []
         for task in batch:
             job = task.job
+            keys.append(job.keys)
             if not job.in_doubt:
                 job.deadline = now + self._dedupe
             request = {**task.request, "deadline": job.deadline}
@@ -204,7 +189,7 @@ class Ledger:
         given = {"calls": requests, "by": now + TRY_LIFE}
         if self._clock:
             given["now"] = now
-        first, keys = batch[0], [task.job.keys for task in batch]
+        first = batch[0]
         return Invocation(
             first.operation.name, keys, [msgpack.packb(given), *plans], self.wire.timeout, first.force
         )
@@ -243,19 +228,12 @@ class Ledger:
             self._fail(task, LedgerError(self.invoker.program(invocation).locate(text(answer[0]))))
         elif status == "unavailable":
             self._fail(task, Rejected(ResponseError, text(answer[0])))
-        elif status == "expired" and not self._may_restamp(task, now, seconds):
+        elif status == "expired" and not task.may_restamp(now, seconds):
             self._fail(task, Expired("Redis is unavailable: a write reached it after its deadline"))
         elif status != "later":
             task.restamps += 1
             if task.restamps >= _MOST_RESTAMPS:
                 self._fail(task, LedgerUnavailable("Redis is unavailable: its clock keeps jumping"))
-
-    def _may_restamp(self, task: Task[Any], now: int, seconds: float) -> bool:
-        """A try came too late, and Redis has no receipt for it."""
-        job, left_at = task.job, now - seconds * 1000
-        if now < job.deadline:  # so no try landed, and none can any more
-            return task.operation.ends_turn or seconds * 1000 < TRY_LIFE
-        return not job.in_doubt and left_at >= job.deadline  # our guess at the time was wrong
 
     def _fail(self, task: Task[Any], error: Exception) -> None:
         if isinstance(error, Regroup) and not task.job.keys.mixed:

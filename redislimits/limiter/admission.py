@@ -50,7 +50,8 @@ def ask_all(
 ) -> Steps[Admission]:
     """The user's slot is asked first. `undo` is given the slots that said yes, or may yet."""
     engine = runtime.engine
-    partitions, replies = engine.partitions(caller, for_models), list[Admitted]()
+    partitions = engine.partitions(caller, for_models)
+    replies: list[Admitted] = []
     try:
         for partition in partitions:
             asked = (

@@ -6,10 +6,10 @@ from typing import ClassVar
 
 from redislimits.errors import LedgerError, LedgerUnavailable
 from redislimits.ledger.calls import Booked
-from redislimits.ledger.ledger import Expired, Task
 from redislimits.ledger.plans import Partition
 from redislimits.ledger.sending import Regroup
 from redislimits.ledger.steps import Steps, afresh_after_fork
+from redislimits.ledger.submissions import Expired, Task
 from redislimits.limiter.background import Job, Worker
 from redislimits.limiter.engine import Engine
 from redislimits.limiter.writes import Write

@@ -36,6 +36,8 @@ _MOST_FALLBACKS = 20
 
 
 def _models(model: str | None, fallback: Sequence[str]) -> list[str | None]:
+    if fallback == ():
+        return [label(model, "model")]
     if not isinstance(fallback, list | tuple) or None in fallback:
         raise TypeError("fallback must be a list of models' names, such as ['claude-haiku-4-5']")
     if fallback and model is None:

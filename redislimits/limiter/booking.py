@@ -5,10 +5,10 @@ from collections import deque
 from typing import NamedTuple
 
 from redislimits.errors import LedgerError, LedgerUnavailable
-from redislimits.ledger.ledger import TRY_LIFE, Expired
 from redislimits.ledger.plans import Partition
 from redislimits.ledger.sending import Regroup
 from redislimits.ledger.steps import Steps, afresh_after_fork
+from redislimits.ledger.submissions import TRY_LIFE, Expired
 from redislimits.limiter.backlog import Backlog
 from redislimits.limiter.engine import Engine
 from redislimits.limiter.writes import Write

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Protocol
 
-from redislimits.errors import LimitExceeded
+from redislimits.errors import LedgerUnavailable, LimitExceeded
 from redislimits.ledger.calls import Crossing, Entry, Readings
 from redislimits.ledger.ledger import Ledger
 from redislimits.ledger.plans import Partition, Planner
@@ -32,6 +32,18 @@ class Observer(Protocol):
     def refused(self, refusal: LimitExceeded) -> None: ...
     def unavailable(self) -> None: ...
     def charged(self, entries: Sequence[Entry]) -> None: ...
+
+
+def observed(observer: Observer, request: Steps[T]) -> Steps[T]:
+    """Tells the observer if the request is turned away."""
+    try:
+        return (yield from request)
+    except LimitExceeded as refusal:
+        observer.refused(refusal)
+        raise
+    except LedgerUnavailable:
+        observer.unavailable()
+        raise
 
 
 def answer_of(partition: Partition, readings: Readings) -> Answer:

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 from redislimits.errors import NotConfigured
 from redislimits.ledger import calls, keys
 from redislimits.ledger.jobs import Job, job_on
-from redislimits.ledger.ledger import Task, new_id
+from redislimits.ledger.ledger import new_id
 from redislimits.ledger.sending import send_all
 from redislimits.ledger.steps import Call, Steps
+from redislimits.ledger.submissions import Task
 from redislimits.limiter.engine import Engine, regrouped
 from redislimits.limiter.events import Event, read_event
 from redislimits.limiter.waiting import checked_wait

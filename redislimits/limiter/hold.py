@@ -54,15 +54,14 @@ class Hold:
 
     def keep(self, ask: Ask, held: Amounts, *, on_top: bool = False) -> None:
         """Notes a reservation that was granted, which may be `on_top` of the steps so far."""
-
-        def raised(window: str | None) -> Amounts:
-            return self._reserved(window).at_least(
-                held.plus(self._recording.committed(window)) if on_top else held
-            )
-
-        self.reserved = raised(None)
+        self.reserved = self._raised(None, held, on_top)
         for window in ask.windows:
-            self.reserved_in[window] = raised(window)
+            self.reserved_in[window] = self._raised(window, held, on_top)
+
+    def _raised(self, window: str | None, held: Amounts, on_top: bool) -> Amounts:
+        return self._reserved(window).at_least(
+            held.plus(self._recording.committed(window)) if on_top else held
+        )
 
     def _reserved(self, window: str | None) -> Amounts:
         return self.reserved if window is None else self.reserved_in.get(window, NOTHING)

@@ -8,10 +8,11 @@ from redis.exceptions import OutOfMemoryError, ReadOnlyError
 
 from redislimits.errors import LedgerUnavailable, LimitExceeded
 from redislimits.ledger import calls
-from redislimits.ledger.ledger import Task, new_id
+from redislimits.ledger.ledger import new_id
 from redislimits.ledger.plans import Partition
 from redislimits.ledger.sending import Regroup, Rejected
 from redislimits.ledger.steps import Steps
+from redislimits.ledger.submissions import Task
 from redislimits.limiter.callers import Caller
 from redislimits.limiter.engine import Engine, answer_of, regrouped
 from redislimits.policy.readings import Answer, Spending, refusals

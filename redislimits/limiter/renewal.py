@@ -8,10 +8,10 @@ from typing import ClassVar, NamedTuple, Protocol
 
 from redislimits.errors import LedgerError, LedgerUnavailable
 from redislimits.ledger import calls
-from redislimits.ledger.ledger import Task
 from redislimits.ledger.plans import Partition
 from redislimits.ledger.sending import Regroup
 from redislimits.ledger.steps import Steps, afresh_after_fork
+from redislimits.ledger.submissions import Task
 from redislimits.limiter.background import Job, Worker
 from redislimits.limiter.callers import Caller
 from redislimits.limiter.engine import Engine

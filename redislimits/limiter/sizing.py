@@ -1,6 +1,7 @@
 """What a turn or a step asks the ledger to hold."""
 
 from decimal import ROUND_CEILING
+from functools import lru_cache
 from typing import NamedTuple
 
 from redislimits.errors import NotConfigured
@@ -38,8 +39,16 @@ class Ask(NamedTuple):
         return self.output["most"] if self.output else None
 
 
-def checked_amounts(usd: Money, tokens: int, prefix: str = "") -> Amounts:
+def _amounts(usd: Money, tokens: int, prefix: str) -> Amounts:
     return Amounts(to_micro(dollars(usd, f"{prefix}usd")), count(tokens, f"{prefix}tokens"))
+
+
+_usual_amounts = lru_cache(256)(_amounts)  # callers write the same few on every turn
+
+
+def checked_amounts(usd: Money, tokens: int, prefix: str = "") -> Amounts:
+    is_plain = type(usd) in (str, int) and type(tokens) is int
+    return (_usual_amounts if is_plain else _amounts)(usd, tokens, prefix)
 
 
 def checked_cap(engine: Engine, max_output_tokens: int | None) -> Cap | None:

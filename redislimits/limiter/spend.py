@@ -21,6 +21,8 @@ class Amounts(NamedTuple):
         return Amounts(self.usd + other.usd, self.tokens + other.tokens)
 
     def at_least(self, other: "Amounts") -> "Amounts":
+        if self is NOTHING:
+            return other
         return Amounts(max(self.usd, other.usd), max(self.tokens, other.tokens))
 
 

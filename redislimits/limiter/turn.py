@@ -17,6 +17,7 @@ from redislimits.limiter.admission import Admission, admit
 from redislimits.limiter.callers import Caller
 from redislimits.limiter.charges import write_of
 from redislimits.limiter.current import Block
+from redislimits.limiter.engine import observed
 from redislimits.limiter.hold import Hold
 from redislimits.limiter.model_calls import OpenCall
 from redislimits.limiter.provider_errors import was_turned_down
@@ -166,23 +167,12 @@ class BaseTurn:
         self._require_open()
 
     def _observed(self, attempt: Callable[[], Steps[T]], wait: float | None) -> Steps[T]:
-        observer = self._engine.observer
-        try:
-            return (
-                yield from self._runtime.waiters.patiently(self._caller, attempt, wait) if wait else attempt()
-            )
-        except LimitExceeded as refusal:
-            if observer:
-                observer.refused(refusal)
-            raise
-        except LedgerUnavailable:
-            if observer:
-                observer.unavailable()
-            raise
+        steps = self._runtime.waiters.patiently(self._caller, attempt, wait) if wait else attempt()
+        return observed(self._engine.observer, steps) if self._engine.observer else steps
 
     def _admit_any(self) -> Steps[None]:
         """Tries each model in turn, for as long as it is a window that refuses."""
-        terms, refusals = self._terms, list[LimitExceeded]()
+        terms, refusals = self._terms, []
         first, prompt_tokens = self._recording.spend, terms.prompt_tokens if terms.cap else 0
         choices = []
         for model in terms.models:  # all are sized first, so that one with no price shows at once

@@ -27,6 +27,8 @@ class Who:
 
 def identifier(value: object, name: str) -> str:
     """The text of an id. The number 42 and the text "42" are the same id."""
+    if type(value) is str and 0 < len(value) <= LONGEST_ID and value.isascii():
+        return value
     if isinstance(value, str):
         text = str.__str__(value)  # the value of a text enum, not its name
     elif isinstance(value, int | UUID) and not isinstance(value, bool):

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from redislimits.ledger import calls, keys
-from redislimits.ledger.ledger import Task
 from redislimits.ledger.steps import Steps
+from redislimits.ledger.submissions import Task
 from redislimits.limiter.callers import Caller
 from redislimits.limiter.engine import Engine, regrouped
 from redislimits.limiter.spend import Step
