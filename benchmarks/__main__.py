@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import footprint, plot, speed
+from benchmarks import books, footprint, load, metering, plot, redis_cpu, speed
 from benchmarks.long_log import LongLog
-from benchmarks.speed import APPROXIMATE, EXACT, FLOOR, GENERAL, OURS, Timing
+from benchmarks.speed import APPROXIMATE, EXACT, FLOOR, OURS, RELEASED, Timing
 from benchmarks.workload import USERS
 from tests.servers import BINARY, Server
 
@@ -35,9 +35,9 @@ def speed_rows(server: Server, scale: float) -> Rows:
     timings = speed.interleaved(server, server.url, max(2, int(60 * scale)), USERS)
     ours, peer = timings[OURS], _fastest_peer(timings)
     for name in (*APPROXIMATE, EXACT):
-        target = "3x" if name == EXACT else "1.5x"
-        yield f"Turns per second, against {name}", f"{timings[name].against(ours):.2f}x", f"at least {target}"
-    yield f"The same {GENERAL}, against {peer}", f"{timings[peer].against(timings[GENERAL]):.2f}x", ""
+        target = "at least 3x" if name == EXACT else "at least 1.8x; aim 2x"
+        yield f"Turns per second, against {name}", f"{timings[name].against(ours):.2f}x", target
+    yield f"Turns per second, against {RELEASED}", f"{timings[RELEASED].against(ours):.2f}x", ""
     yield "Time, against two empty script calls", f"{ours.against(timings[FLOOR]):.2f}x", "aim for 1.6x"
     yield "One blocking client: p50, p99", _latency(ours), ""
     yield "Its Redis CPU per turn, and so turns per second per shard", _cpu(ours), ""
@@ -91,7 +91,7 @@ def scale_rows(server: Server, scale: float, picture: Path) -> Rows:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("--only", choices=["speed", "scale"])
+    parser.add_argument("--only", nargs="+", choices=["speed", "cpu", "load", "scale", "metering", "books"])
     parser.add_argument("--quick", action="store_true", help="a thousandth of the work, to see that it runs")
     parser.add_argument("--plot", type=Path, default=Path(tempfile.gettempdir(), "redislimits-long-log.png"))
     options = parser.parse_args()
@@ -106,11 +106,18 @@ def main() -> None:
             f"Redis {server.client.info()['redis_version']}, Python {platform.python_version()}, {packages}\n"
         )
         print("| Measure | Result | Target |\n|---|---|---|")
-        parts = {"speed": speed_rows(server, scale), "scale": scale_rows(server, scale, options.plot)}
-        for name in [options.only] if options.only else parts:
+        parts = {
+            "speed": speed_rows(server, scale),
+            "cpu": redis_cpu.rows(server, scale),
+            "load": load.rows(server, scale),
+            "scale": scale_rows(server, scale, options.plot),
+            "metering": metering.rows(server, scale),
+            "books": books.books_rows(server, scale),
+        }
+        for name in options.only or parts:
             for row in parts[name]:
                 print("|", " | ".join(row), "|", flush=True)
-    if options.only != "speed":
+    if "scale" in (options.only or parts):
         print(f"\nThe plot is {options.plot}")
 
 

@@ -14,9 +14,11 @@ from redislimits import AsyncLimiter
 from tests.servers import Server
 
 OURS, EXACT, FLOOR = "redislimits", "limits, moving window", "floor"
+RELEASED = "release 1.0.0"
 APPROXIMATE = {"limits, sliding counter": workload.limits_counter, "throttled-py": workload.throttled_py}
 CONTENDERS = {
     OURS: workload.ours,
+    RELEASED: workload.released,
     **APPROXIMATE,
     EXACT: workload.limits_exact,
     FLOOR: workload.floor,

@@ -13,6 +13,7 @@ import redis
 import throttled
 
 import redislimits
+from tests.release import old_release
 
 Turn = Callable[[str], None]
 
@@ -58,6 +59,11 @@ async def take_turn_async(limiter: Any, user: str, scopes: Any = None, library: 
 
 def ours(url: str) -> Turn:
     return partial(take_turn, redislimits.Limiter(url, WINDOWS))
+
+
+def released(url: str) -> Turn:
+    old = old_release.module()
+    return partial(take_turn, old.Limiter(url, namespace="old", **headline(old)), library=old)
 
 
 def _peer_windows(usd: int) -> list[tuple[timedelta, int, bool]]:

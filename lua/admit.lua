@@ -16,7 +16,10 @@ local function take(call, cap)
   for i = 1, #list do
     local subject = list[i]
     local hold = taking.enter(call, subject, takes_message(call))
-    hold.slot, hold.spend, hold.cap = not request.unchecked or nil, request.spend, cap
+    hold.slot = not request.unchecked or nil
+    if request.spend or cap then
+      hold.spend, hold.cap = request.spend, cap
+    end
     local usd, tokens = admission.amounts(call, subject, cap)
     taking.hold(call, subject, hold, usd, tokens)
   end

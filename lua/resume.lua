@@ -9,7 +9,7 @@ local renewing = require("lib.holds.renewing")
 local subjects = require("lib.subjects")
 local taking = require("lib.holds.taking")
 
-local USES = {}
+local USES = { sweeps_own = true }
 
 local function no_message() end
 

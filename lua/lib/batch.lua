@@ -49,7 +49,7 @@ function batch.run(operation, keys, args)
   local given = decode(args[1])
   local now, requests = given.now or server.now(), given.calls
   local saves = { nil, nil, nil, nil, nil, nil, nil, nil, size = 0 }
-  local answers, shared, base = { now, nil }, { first = nil, second = nil, third = nil }, 0
+  local answers, shared, base = { now, nil }, {}, 0
   server.work, server.runs = 0, server.runs + 1
   for i = 1, #requests do
     local request = requests[i]
@@ -59,7 +59,7 @@ function batch.run(operation, keys, args)
     else
       local done, answer = pcall(operation, {
         plan = plan, request = request, now = now, keys = keys, base = base, shared = shared, saves = saves,
-        by = given.by, has_own_clock = given.now, subjects = nil, blocked = nil, payer = nil, feed = nil,
+        by = given.by, has_own_clock = given.now,
       })
       answers[i + 1] = done and answer or failure(answer)
     end

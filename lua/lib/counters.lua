@@ -31,7 +31,7 @@ end
 -- The nils here make room: a table that has to grow is slow.
 function counters.parse(key, fields, has_text)
   local root = { format = nil, expires = nil, pinned = nil }
-  local groups = { [""] = root, log = nil, first = nil, second = nil }
+  local groups = { [""] = root, log = nil, window = nil }
   for i = 1, #fields, 2 do
     local field, value = fields[i], fields[i + 1]
     local name, counter = group_of[field], counter_of[field]
@@ -49,7 +49,7 @@ function counters.parse(key, fields, has_text)
   if root.format ~= server.FORMAT and fields[1] then
     server.refuse_format(key, root.format)
   end
-  return { key = key, groups = groups, before = nil, written = nil }
+  return { key = key, groups = groups, written = nil }
 end
 
 function counters.load(key, has_text)

@@ -15,25 +15,26 @@ holds.LATE_SETTLE = 7 * 86400000 -- how long a lapsed hold is remembered
 holds.LEASE = "(%d+) (.*)"
 
 local SMALL = { ["0"] = 0, ["1"] = 1 } -- reading a number is slow
+local DELETED = {} -- as a change
 local call, read, text = redis.call, server.read, server.text
 
 -- Returns the holds, and the record of turn `id`. `due` has any lapsed leases: { id, time, ... }.
-function holds.load(key, leases_key, id, now)
+-- A turn's own lease is not looked at if it is the only one, unless the caller `sweeps_own`.
+function holds.load(key, leases_key, id, now, sweeps_own)
   local fields = read("HMGET", key, "records", "usd", "tokens", "running", "lease", "turn:" .. id)
-  local self = {
-    key = key, leases_key = leases_key, records = 0, usd = 0, tokens = 0, running = 0,
-    exists = fields[1], lease = fields[5], due = nil, changes = nil, span = 0,
-  }
-  if not self.exists then
-    return self
+  if not fields[1] then
+    return { key = key, leases_key = leases_key, records = 0, usd = 0, tokens = 0, running = 0 }
   end
-  self.records, self.usd = SMALL[fields[1]] or fields[1] + 0, fields[2] + 0
-  self.tokens, self.running = SMALL[fields[3]] or fields[3] + 0, SMALL[fields[4]] or fields[4] + 0
+  local self = {
+    key = key, leases_key = leases_key, exists = true, lease = fields[5], changes = nil,
+    records = SMALL[fields[1]] or fields[1] + 0, usd = SMALL[fields[2]] or fields[2] + 0,
+    tokens = SMALL[fields[3]] or fields[3] + 0, running = SMALL[fields[4]] or fields[4] + 0,
+  }
   if not (self.lease and fields[6]) then
     local due = read("ZRANGEBYSCORE", leases_key, "-inf", text(now), "WITHSCORES", "LIMIT", "0", holds.BATCH)
     self.due = due[1] and due
   end
-  if self.lease then
+  if self.lease and (sweeps_own or not fields[6]) then
     local ends, holder = string.match(self.lease, holds.LEASE)
     self.due = ends + 0 <= now and { holder, ends } or self.due
   end
@@ -64,7 +65,7 @@ function holds.delete(self, id, hold)
     count(self, hold, -1)
   end
   self.changes = self.changes or {}
-  self.changes[id] = {}
+  self.changes[id] = DELETED
 end
 
 -- Stores a record, due at `due`. The keys stay for `span` ms, or for good if that is nil.
@@ -72,7 +73,7 @@ function holds.put(self, id, hold, due, span)
   count(self, hold, 1)
   self.changes = self.changes or {}
   self.changes[id] = { hold = hold, due = due }
-  self.span = span and self.span and (span > self.span and span or self.span)
+  self.span = span and self.span ~= false and (span > (self.span or 0) and span or self.span) or false
 end
 
 -- Stores a live hold. It must last as long as anything could show its spend.

@@ -34,8 +34,8 @@ function log.plus(slot, at, amounts)
   }
 end
 
-function log.load(key)
-  return { key = key, head = parse(server.read("ZRANGE", key, "-1", "-1")[1]), asked = nil, found = nil }
+function log.load(key, returned_key)
+  return { key = key, returned_key = returned_key, head = parse(server.read("ZRANGE", key, "-1", "-1")[1]) }
 end
 
 -- The last slot at or before `time`: the running totals as they stood then.

@@ -12,9 +12,6 @@ local redis_call, text = redis.call, server.text
 
 local function save(self, now)
   local key, added = self.key, self.added
-  if not added[1] then
-    return
-  end
   redis_call("ZADD", key, unpack(added))
   local life = text(self.latest - now + server.SLACK)
   if redis_call("PEXPIRE", key, life, "GT") == 0 then
@@ -43,7 +40,7 @@ function receipts.add(call, note)
   local request, key = call.request, call.keys[call.base + call.plan.receipts]
   local id, expires = request.receipt or request.id, math.max(call.now + call.plan.dedupe, request.deadline)
   local self = call.shared[key]
-    or batch.share(call, key, { key = key, added = {}, expiries = {}, latest = expires }, save)
+    or batch.share(call, key, { key = key, added = { nil, nil }, expiries = {}, latest = expires }, save)
   local added, score = self.added, text(expires)
   self.expiries[id], self.latest = score, math.max(self.latest, expires)
   added[#added + 1], added[#added + 2] = score, id

@@ -52,15 +52,16 @@ function server.refuse_format(key, found)
     or "has no format field, so it is not part of a ledger")
 end
 
+local last_span, last_life -- most keys are kept for the same time
+
 -- Keeps a key for `span` ms, or for good if that is nil. Unless it `is_new`, never shortens its life.
 function server.keep(key, span, is_new)
   if not span then
-    call("PERSIST", key)
-  elseif is_new then
-    call("PEXPIRE", key, format("%d", span + SLACK))
-  else
-    call("PEXPIRE", key, format("%d", span + SLACK), "GT")
+    return call("PERSIST", key)
+  elseif span ~= last_span then
+    last_span, last_life = span, format("%d", span + SLACK)
   end
+  return is_new and call("PEXPIRE", key, last_life) or call("PEXPIRE", key, last_life, "GT")
 end
 
 return server

@@ -6,7 +6,7 @@ local subjects = require("lib.subjects")
 
 local settling = {}
 
-local USES = { journal = true }
+local USES, NO_CREDIT = { journal = true }, { credit = 0 }
 
 -- Books the request's spend to one subject, less what lapses have billed. Returns the `split` so far.
 function settling.book(call, subject, split, enters)
@@ -20,7 +20,9 @@ function settling.book(call, subject, split, enters)
   elseif subject.credits then -- the ceilings are those of now, as an operator may have changed them
     hold.credit = require("lib.credits.paying").terms(subject, hold)
   end
-  hold.about = subject.spec.reports and request.about
+  if hold.about or subject.spec.reports then
+    hold.about = subject.spec.reports and request.about
+  end
   local amounts, _, credit = booking.book(call, subject, hold, {
     entries = spend, at = call.now, turn = request.label or request.id, event = request.id, split = split,
     messages = share.message and not (hold.message or hold.message_forgotten) and 1 or 0,
@@ -54,7 +56,7 @@ function settling.once(call, settle, is_silent)
   end
   subjects.sweep(call, request.id)
 
-  local split, note = request.split or { credit = 0 }, nil
+  local split, note = request.split or NO_CREDIT, nil
   if not status then
     local list = subjects.payer_first(call)
     for i = 1, #list do
@@ -64,7 +66,7 @@ function settling.once(call, settle, is_silent)
       end
       split = settle(call, subject, split) or split
     end
-    note = note_of(call, split)
+    note = (request.amount or plan.tells_split) and note_of(call, split)
     receipts.add(call, note)
   elseif plan.tells_split or request.amount then
     note = receipts.note(call, expires)

@@ -35,7 +35,7 @@ end
 
 local function keep_in_memory() end
 
-local function load(call, spec, read_only)
+local function load(call, spec, uses)
   local keys, base = call.keys, call.base
   local key, id = keys[base + spec.hash], call.request.id
   local subject = call.shared[key]
@@ -44,22 +44,22 @@ local function load(call, spec, read_only)
     return subject
   end
   local hash = counters.load(key)
-  local held, own = holds.load(keys[base + spec.holds], keys[base + spec.leases], id, call.now)
+  local held, own = holds.load(
+    keys[base + spec.holds], keys[base + spec.leases], id, call.now, uses.sweeps_own)
   return batch.share(call, key, {
-    hash = hash, holds = held, own = own, span = 0,
-    spec = nil, windows = nil, log = nil, journal = nil, turns_are_open = nil, extend = nil, need = nil,
-  }, read_only and keep_in_memory or save)
+    hash = hash, holds = held, own = own, span = spec.span, spec = spec, windows = spec.windows,
+    turns_are_open = false, extend = false, log = nil,
+  }, uses.read_only and keep_in_memory or save)
 end
 
 local function load_log(call, subject)
   local keys, base, spec = call.keys, call.base, subject.spec
   if not subject.log then
-    subject.log = require("lib.log").load(keys[base + spec.log])
-    subject.returned_key = keys[base + spec.returned]
+    subject.log = require("lib.log").load(keys[base + spec.log], keys[base + spec.returned])
   end
   local notes = subject.hash.groups.log
   if notes and notes.returned or subject.own and subject.own.message and not call.request.message then
-    server.read("ZSCORE", subject.returned_key, "0")
+    server.read("ZSCORE", subject.log.returned_key, "0")
   end
 end
 
@@ -78,13 +78,13 @@ local function apply_settings(call)
   end
 end
 
--- `uses` says what the operation does: { journal?, read_only? }. Sets `call.subjects`, `call.blocked`
--- (the scope that is blocked) and `call.payer` (the subject that has the credits).
+-- `uses` says what the operation does: { journal?, read_only?, sweeps_own? }. Sets `call.subjects`,
+-- `call.blocked` (the scope that is blocked) and `call.payer` (the subject that has the credits).
 function subjects.open(call, uses)
   local plan, now, list, is_held = call.plan, call.now, { nil, nil, nil, nil }, true
   for index = 1, #plan.subjects do
     local spec = plan.subjects[index]
-    local subject = load(call, spec, uses.read_only)
+    local subject = load(call, spec, uses)
     local own, due = subject.own, subject.holds.due
     list[index], subject.spec, subject.windows = subject, spec, spec.windows
     subject.turns_are_open = subject.holds.records > 0

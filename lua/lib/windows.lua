@@ -66,7 +66,7 @@ end
 
 -- The terms of each window that has periods, by name. With `messages`, a request enters them.
 function windows.terms(subject, now, messages)
-  local periods, list = { first = nil, second = nil }, subject.windows
+  local periods, list = {}, subject.windows
   for i = 1, #list do
     local window = list[i]
     local kind = kinds[window.kind]

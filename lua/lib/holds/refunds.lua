@@ -25,9 +25,10 @@ function refunds.message(subject, hold, now)
       counters.edit(subject.hash, name).messages = math.max(0, (state.messages or 0) - 1)
     end
   end
-  local notes, key = subject.hash.groups.log, subject.returned_key
+  local notes = subject.hash.groups.log
   if hold.width and notes and notes.width and taken.began > now - notes.width
     and hold.message <= subject.log.head.messages then
+    local key = subject.log.returned_key
     redis_call("ZADD", key, text(hold.message), text(hold.message))
     redis_call("ZREMRANGEBYRANK", key, "0", text(-MOST_RETURNED - 1))
     server.keep(key, notes.width, true)

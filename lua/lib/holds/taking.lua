@@ -20,8 +20,7 @@ local MESSAGE = { usd = 0, tokens = 0, messages = 1, unknown = 0 }
 local function describe(call, subject, began, periods)
   local spec, request = subject.spec, call.request
   local hold = {
-    began = began, periods = periods, width = spec.width, chat = request.chat,
-    usd = nil, message = nil, slot = nil,
+    began = began, periods = periods, width = spec.width, chat = request.chat, usd = 0,
   }
   if spec.credits then
     hold.credit = require("lib.credits.paying").terms(subject)
@@ -81,7 +80,10 @@ function taking.hold(call, subject, hold, usd, tokens, lease)
   if subject.own then
     holds.delete(subject.holds, id, subject.own)
   end
-  hold.usd, hold.tokens, hold.lapsed = usd, tokens, nil
+  hold.usd, hold.tokens = usd, tokens
+  if hold.lapsed then
+    hold.lapsed = nil
+  end
   holds.lease(subject, call.plan, id, hold, call.now, lease or call.plan.lease)
 end
 

@@ -20,7 +20,7 @@ local rolling = {
 local function messages_after(subject, number)
   local taken, notes = subject.log.head.messages - number, subject.hash.groups.log
   if taken > 0 and notes and notes.returned then
-    return taken - redis.call("ZCOUNT", subject.returned_key, "(" .. server.text(number), "+inf")
+    return taken - redis.call("ZCOUNT", subject.log.returned_key, "(" .. server.text(number), "+inf")
   end
   return taken
 end
@@ -108,7 +108,7 @@ local function forget_old_log(subject)
     end
   end
   if (subject.hash.groups.log or {}).returned then
-    redis.call("DEL", subject.returned_key)
+    redis.call("DEL", subject.log.returned_key)
     counters.edit(subject.hash, "log").returned = nil
   end
 end
