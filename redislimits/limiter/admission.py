@@ -1,6 +1,7 @@
 """Asks every hash slot that a request touches, and undoes it on all of them if one refuses or fails."""
 
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any, NamedTuple
 
 from redislimits.errors import LedgerUnavailable, TurnClosed
@@ -32,12 +33,19 @@ def admit(
     runtime: Runtime, caller: Caller, for_models: Collection[str], request: calls.Admit
 ) -> Steps[Admission]:
     """Raises `LimitExceeded` or `LedgerUnavailable`, and then leaves no trace."""
+    undo = partial(abort, runtime.engine, caller, for_models, request["id"])
+    return ask_all(runtime, caller, for_models, calls.ADMIT, request, undo)
 
-    def abort(touched: list[Partition]) -> Write:
-        undoing = caller.request(request["id"]) | {"quiet": True}
-        return Write(runtime.engine, caller, calls.ABORT, undoing, for_models, touched)
 
-    return ask_all(runtime, caller, for_models, calls.ADMIT, request, abort)
+def abort(
+    engine: Engine,
+    caller: Caller,
+    for_models: Collection[str],
+    turn_id: str,
+    on: list[Partition] | None = None,
+) -> Write:
+    """The write that undoes an admission, `on` these slots or on all."""
+    return Write(engine, caller, calls.ABORT, caller.request(turn_id) | {"quiet": True}, for_models, on)
 
 
 def ask_all(

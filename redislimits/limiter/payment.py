@@ -83,7 +83,7 @@ class Payment:
             recording.calls[:] = [opened]  # already, so that a lapse bills its prompt
             cap = yield from turn._take_hold(ask)
             start(ask.held(cap))
-            yield from turn._even_out()
+            yield from turn._even_out_or_abort()
         else:
             cap = yield from turn._raise_hold(ask, start, opened)
         return Permit(cap or 0, is_last)

@@ -13,7 +13,7 @@ from redislimits.ledger import calls
 from redislimits.ledger.ledger import new_id
 from redislimits.ledger.steps import Steps, T
 from redislimits.limiter import reading, renewal
-from redislimits.limiter.admission import Admission, admit
+from redislimits.limiter.admission import Admission, abort, admit
 from redislimits.limiter.callers import Caller
 from redislimits.limiter.charges import write_of
 from redislimits.limiter.current import Block
@@ -189,7 +189,7 @@ class BaseTurn:
                     break
             else:
                 self._hold.keep(ask, ask.held(cap))
-                return (yield from self._even_out())
+                return (yield from self._even_out_or_abort())
             finally:
                 if self._state is State.NEW:
                     self._recording.spend = first
@@ -243,6 +243,16 @@ class BaseTurn:
             yield from self._checkpoint()
         elif self._hold.lacks_spend:
             self._runtime.renewer.watch(self, at_once=True)
+
+    def _even_out_or_abort(self) -> Steps[None]:
+        """Ends an admission. If that is cut short, the caller never gets the turn, and cannot settle it."""
+        try:
+            yield from self._even_out()
+        except BaseException:
+            self._runtime.renewer.release(self)
+            self._runtime.backlog.defer(abort(self._engine, self._caller, self._hold.windows, self.id))
+            self._state, self.id = State.NEW, new_id()
+            raise
 
     # Steps
 

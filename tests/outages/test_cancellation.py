@@ -117,3 +117,29 @@ def test_a_turn_cancelled_at_each_await_in_turn_counts_wholly_or_not_at_all(run,
     assert 0 < len(answered) < 60
     usd, held, messages = standing(books)
     assert (usd * 100, held, messages) == (len(answered), 0, len(answered))
+
+
+def test_an_admission_cancelled_while_its_slots_are_evened_out_is_aborted(
+    cluster, namespace, clock, monkeypatch
+):
+    """The service grants less output than the user did, so the user's hold has yet to be lowered."""
+
+    def cancelled_meanwhile(engine, turns):
+        asyncio.current_task().cancel()
+        yield 60
+
+    async def main():
+        windows = [Total(usd=10, messages=5), Total(usd="0.001", scope="service")]
+        options = {"namespace": namespace, "clock": clock, "prices": PRICES, "timeout": 20}
+        async with AsyncLimiter(cluster.url, windows, **options) as limiter:
+            with monkeypatch.context() as patch, pytest.raises(asyncio.CancelledError):
+                patch.setattr("redislimits.limiter.renewal.checkpoint", cancelled_meanwhile)
+                await asyncio.create_task(
+                    limiter.begin("anna", model="m", prompt="hi", max_output_tokens=5000)
+                )
+            assert await limiter.flush()
+            return await limiter.spending("anna")
+
+    assert [(each.held_usd, each.spent_usd, each.spent_messages) for each in asyncio.run(main())] == [
+        (0, 0, 0)
+    ] * 2
