@@ -5,6 +5,7 @@ import contextlib
 import inspect
 import itertools
 import random
+import time
 from datetime import UTC, datetime
 
 from redislimits import LedgerUnavailable, LimitExceeded, TurnClosed, Usage
@@ -61,12 +62,24 @@ class Caller:
                 elif refusal.scope == "org":
                     await asyncio.sleep(_AFTER_A_REFUSAL)
 
+    async def _fickly(self, call):
+        """Now and then a user leaves at any moment, and the task is cancelled."""
+        if not self._chance(0.01, is_feature=True):
+            return await call
+        async with asyncio.timeout(10 ** self._dice.uniform(-3, 0)):
+            return await call
+
     async def _admit(self, key, user, org, **terms):
-        """Raises `LimitExceeded`, or returns None in an outage."""
+        """Raises `LimitExceeded`, or returns None if the turn did not begin for another reason."""
         self._note("asking", key, user=user, org=org, tries=1 + ("fallback" in terms))
         turn = self._limiter(org).turn(user, key, scopes={"org": org}, **terms)
         try:
-            await done(turn.__enter__() if self._replica.face == "sync" else turn.__aenter__())
+            await (
+                done(turn.__enter__()) if self._replica.face == "sync" else self._fickly(turn.__aenter__())
+            )
+        except TimeoutError:
+            self._note("abandoned", key)
+            return None
         except LimitExceeded:
             self._note("refused", key)
             raise
@@ -107,8 +120,8 @@ class Caller:
         return None
 
     async def _run(self, key, turn, org, step, reserves_again):
-        if self._replica.pause:
-            await asyncio.sleep(self._replica.pause)
+        if pause := self._replica.pause:  # all go on at once, so that even a few callers make batches
+            await asyncio.sleep(pause - time.monotonic() % pause)
         if self._chance(0.03):
             return await self._finish(key, turn.cancel(), "cancelled")
         if reserves_again or self._chance(0.15):
@@ -125,7 +138,11 @@ class Caller:
             self._spend(key, turn, 2 * step)
         if not self._chance(0.9, is_feature=True):
             return await self._finish(key, turn.settle())
-        await done((turn.__exit__ if self._replica.face == "sync" else turn.__aexit__)(None, None, None))
+        if self._replica.face == "sync":
+            turn.__exit__(None, None, None)
+        else:
+            with contextlib.suppress(TimeoutError):
+                await self._fickly(turn.__aexit__(None, None, None))
         return await self._finish(key, turn._result)  # asking `settle` whether it landed would cost a read
 
     async def _finish(self, key, write, event="settled"):

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from tests.faults.callers import ESTIMATE
 
 KILLED = "kill_replica"
-_OUTCOMES = ("refused", "unavailable", "settled", "cancelled", "detached")
+_NOT_BEGUN = ("refused", "unavailable", "abandoned")
+_OUTCOMES = (*_NOT_BEGUN, "settled", "cancelled", "detached")
 
 
 class Failover(NamedTuple):
@@ -43,7 +44,7 @@ class Claim:
 
     @property
     def ran(self):
-        return self.is_turn and self.outcome not in ("asking", "refused", "unavailable")
+        return self.is_turn and self.outcome not in ("asking", *_NOT_BEGUN)
 
     @property
     def met_failover(self):

@@ -95,10 +95,11 @@ class Exporter:
 class Fleet:
     """One blocking and one asyncio replica at a time, and with `old_release` a third, of that release."""
 
-    def __init__(self, directory, target, seed, size, old_release=None):
+    def __init__(self, directory, targets, seed, size, old_release=None):
         self._directory, self._seed, self._size, self._old_release = directory, seed, size, old_release
-        self._settings = {"target": target, "features": not old_release, "timeout": size.timeout}
-        self.dials, self.exporter = Dials(directory), None if old_release else Exporter(directory, target)
+        self._settings = {"features": not old_release, "timeout": size.timeout}
+        self._targets = targets[:1] if old_release else targets  # which the replicas take in turn
+        self.dials, self.exporter = Dials(directory), None if old_release else Exporter(directory, targets[0])
         self.places = (*FACES, "old") if old_release else FACES
         self.processes, self._running, self.turns = [], {}, 0
 
@@ -111,6 +112,7 @@ class Fleet:
                 name, face = f"{place}{len(self.processes)}", "sync" if place == "sync" else "async"
                 path = [self._old_release, ROOT] if place == "old" else [ROOT]
                 settings = {"face": face, "name": name, **self._size.faces[face], **self._settings}
+                settings["target"] = self._targets[len(self.processes) % len(self._targets)]
                 self._running[place] = Process(self._directory, path, seed=f"{self._seed} {name}", **settings)
                 self.processes.append(self._running[place])
 

@@ -14,6 +14,7 @@ _COUNTS = {
     "charges": "Charges outside a turn",
     "refused": "Turns refused by a ceiling",
     "unavailable": "Turns refused by an outage",
+    "abandoned": "Admissions cancelled part of the way",
     "waited": "Writes that waited in the backlog",
     "lost holds": "Live turns that lost their holds",
     "full": "Ceilings filled",

@@ -24,7 +24,7 @@ class Size(NamedTuple):
 
 
 # Tasks are the cheaper callers, so they run most of the turns.
-_MANY = {"sync": {"callers": 8, "pause": 0.25}, "async": {"callers": 96, "pause": 0}}
+_MANY = {"sync": {"callers": 8, "pause": 0.7}, "async": {"callers": 96, "pause": 0}}
 _FEW = {"sync": {"callers": 4, "pause": 0.1}, "async": {"callers": 8, "pause": 0.1}}
 FULL = Size(_MANY, timeout=1, longest_fault=2, open_turns=2000, backlog=9000, drill_lease=10)
 SMALL = Size(_FEW, timeout=0.5, longest_fault=0.8, open_turns=100, backlog=400, drill_lease=2)
@@ -46,7 +46,7 @@ def run_part(kind, directory, seed, turns, faults, size=FULL):
     schedule = _schedule(kind, dice, faults)
     with kind(dice, size, result) as stage:
         stage.start(directory / "redis")
-        with Fleet(directory, stage.target, seed, size, None if features else old_release.path()) as fleet:
+        with Fleet(directory, stage.targets, seed, size, None if features else old_release.path()) as fleet:
             for number, fault in enumerate([*schedule, None], 1):
                 fleet.recover()
                 goal = math.ceil(turns * number / (len(schedule) + 1))
@@ -77,6 +77,7 @@ def _count(result, record, fleet):
         counts["charges"] += not claim.is_turn
         counts["refused"] += claim.outcome == "refused"
         counts["unavailable"] += claim.outcome == "unavailable"
+        counts["abandoned"] += claim.outcome == "abandoned"
         counts["waited"] += claim.waited
         counts["lost holds"] += claim.lost_hold
         counts["spent"] += claim.spent

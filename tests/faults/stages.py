@@ -16,6 +16,11 @@ _HARMLESS = ("flush_scripts", "freeze_redis", "slow_redis", "fill_memory", "step
 _OF_THE_FEED = ("deny_feed", "kill_export")
 
 
+def _url_and_client(url, kind):
+    """Every third replica to start has a client of its own."""
+    return [url, url, {"url": url, "client": kind}]
+
+
 class Stage(contextlib.ExitStack):
     atomic = True  # whether a turn's scopes are booked by one script
     has_old_release = False
@@ -115,7 +120,7 @@ class Single(Stage):
     def start(self, directory):
         self.server = self.enter_context(Server(directory, **DURABLE))
         self.proxy = self.enter_context(Proxy(self.server.port))
-        self.target = self.proxy.url
+        self.targets = _url_and_client(self.proxy.url, "Redis")
 
     def servers(self):
         return [self.server]
@@ -164,7 +169,7 @@ class Watched(Stage):
 
     def start(self, directory):
         self.sentinel = self.enter_context(Sentinel(directory, **dict(self.settings)))
-        self.target = {"sentinel": self.sentinel.address, "service": Sentinel.SERVICE}
+        self.targets = [{"sentinel": self.sentinel.address, "service": Sentinel.SERVICE}]
 
     def servers(self):
         return [self.sentinel.primary]
@@ -190,7 +195,7 @@ class Watched(Stage):
         self.fail_over(fleet, "fail_over_lagging", lag=0.2)
 
     def primary_returns(self, fleet, name="primary_returns"):
-        sentinel, bystander = self.sentinel, drills.Bystander(lambda: connect("sync", self.target, 2))
+        sentinel, bystander = self.sentinel, drills.Bystander(lambda: connect("sync", self.targets[0], 2))
         sentinel.settle()
         self.replace_frozen(name, sentinel.primary, sentinel.standby, sentinel.taking_over, bystander.spend)
         sentinel.settle()
@@ -218,7 +223,7 @@ class Lossless(Stage):
 
     def start(self, directory):
         self.cluster = self.enter_context(Cluster(directory, **dict(self.settings)))
-        self.target = self.cluster.url
+        self.targets = _url_and_client(self.cluster.url, "RedisCluster")
 
     def servers(self):
         return self.cluster.nodes

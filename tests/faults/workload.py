@@ -50,9 +50,11 @@ def options(features, lease=LEASE, **overrides):
 
 
 def connect(face, target, timeout):
-    """`target` is a URL, or says where Sentinel is."""
+    """`target` is a URL, or says which client of the application's to make."""
     if isinstance(target, str):
         return target
-    sentinel = (redis if face == "sync" else redis.asyncio).Sentinel
+    library = redis if face == "sync" else redis.asyncio
     timeouts = {"socket_timeout": timeout, "socket_connect_timeout": timeout}
-    return sentinel([tuple(target["sentinel"])], **timeouts).master_for(target["service"])
+    if "url" in target:
+        return getattr(library, target["client"]).from_url(target["url"], **timeouts)
+    return library.Sentinel([tuple(target["sentinel"])], **timeouts).master_for(target["service"])
