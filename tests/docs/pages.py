@@ -1,9 +1,23 @@
 """Reads and runs the examples on a page of the manual."""
 
+import contextlib
+import os
 import re
 from pathlib import Path
+from unittest import mock
+
+from examples.provider import Provider, Reply
 
 ROOT = Path(__file__).resolve().parents[2]
+
+
+@contextlib.contextmanager
+def stand_in_provider():
+    """While this lasts, an SDK's client that is made with no address calls a provider on loopback."""
+    with Provider(lambda request: Reply()) as provider:
+        addresses = {"OPENAI_BASE_URL": f"{provider.url}/v1", "ANTHROPIC_BASE_URL": provider.url}
+        with mock.patch.dict(os.environ, addresses, OPENAI_API_KEY="none", ANTHROPIC_API_KEY="none"):
+            yield provider
 
 
 def blocks(page, language):

@@ -1,6 +1,5 @@
-"""The pages on the web, operations and the config file are run by those features' own tests."""
+"""The manual's examples, tables and links. Pages that are not named here are run by their features' tests."""
 
-import inspect
 import re
 import subprocess
 from datetime import datetime
@@ -10,19 +9,37 @@ import pytest
 
 import redislimits
 from redislimits import Limiter, LimitExceeded
-from tests.docs.pages import ROOT, blocks, read, run_python
+from tests.docs.pages import ROOT, blocks, read, run_python, stand_in_provider
+from tests.outages.test_acl import ACL_OF_1_0
+from tests.release.test_api import public_api
 
 PAGES = ["README.md", *(f"docs/{page.name}" for page in sorted((ROOT / "docs").glob("*.md")))]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/prices.md", "docs/testing.md"])
-def test_examples_that_need_no_server(page):
-    run_python(page, "memory://")
+@pytest.fixture
+def provider():
+    with stand_in_provider() as started:
+        yield started
 
 
-@pytest.mark.parametrize("page", ["docs/guarantees.md", "docs/store.md"])
-def test_examples_on_a_server(page, own_server):
-    run_python(page, own_server.url)
+def test_the_readmes_example_bills_what_the_provider_does_and_stops_at_the_budget(provider):
+    names = run_python("README.md", "memory://")
+    limiter = names["limiter"]
+    assert 0 <= limiter.spending("anna")["day"].spent_usd - provider.usd < Decimal("0.000001") < provider.usd
+
+    limiter.charge(usd=1, user="anna")
+    exec("try:" + blocks("README.md", "python")[0].partition("try:")[2], names)
+    assert (names["response"].status, len(provider.requests)) == (429, 1)
+
+
+@pytest.mark.parametrize("page", ["turns", "reserving", "models", "customers", "prices", "testing"])
+def test_examples_that_need_no_server(page, provider):
+    run_python(f"docs/{page}.md", "memory://")
+
+
+@pytest.mark.parametrize("page", ["guide", "jobs", "guarantees", "store"])
+def test_examples_on_a_server(page, own_server, provider):
+    run_python(f"docs/{page}.md", own_server.url)
 
 
 def words(output):
@@ -65,11 +82,39 @@ def test_the_timelines(section, clock):
         assert (got, limiter.spending("anna")[window.id].spent_usd) == (answer, Decimal(spent))
 
 
+def test_the_patterns_of_models():
+    rows = re.findall(r"^\| `(\[.*\])` \| (.*) \|$", read("docs/models.md"), re.MULTILINE)
+    assert len(rows) == 3
+    for patterns, text in rows:
+        limiter = Limiter("memory://", [redislimits.Total(usd=0, models=eval(patterns), id="some")])
+        matches, _, others = text.partition("but not")
+        for names, state in (matches, "exhausted"), (others, "ok"):
+            for name in re.findall("`(.*?)`", names):
+                assert limiter.spending(model=name).state == state
+
+
+def test_the_upgrade_adds_up_to_todays_acl():
+    def commands(text):
+        return set(re.findall(r"\+[a-z|]+", text.replace("\\|", "|")))
+
+    today = next(block for block in blocks("docs/servers.md", "text") if "ACL SETUSER" in block)
+    assert commands(read("docs/upgrading.md")) == commands(today) - commands(ACL_OF_1_0)
+
+
 def test_the_reference_has_every_public_name_and_argument():
-    page = read("docs/reference.md")
-    names = [*redislimits.__all__, *inspect.signature(Limiter).parameters]
-    names += [name for owner in (Limiter, redislimits.Turn) for name in dir(owner) if name[0] != "_"]
-    assert [name for name in names if f"`{name}" not in page] == []
+    pages = "".join(read(f"docs/{page}.md") for page in ("reference", "turn-reference", "results"))
+    documented = set(re.findall(r"\w+", " ".join(re.findall("`([^`]*)`", pages))))
+    names = set(redislimits.__all__)
+    for line in public_api():
+        if found := re.fullmatch(r"(?:async )?redislimits\.([A-Z][\w.]*)(?:\((.*)\))?", line):
+            names |= {*found[1].split("."), *re.findall(r"(?:^|, )([a-z]\w*)", found[2] or "")}
+    assert len(names) > 150
+    assert names - documented == set()
+
+
+def test_the_readme_lists_every_page():
+    contents = read("README.md").partition("## Manual")[2]
+    assert [page for page in PAGES[1:] if f"]({page})" not in contents] == []
 
 
 @pytest.mark.parametrize("page", PAGES)

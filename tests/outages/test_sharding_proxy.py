@@ -6,7 +6,7 @@ import pytest
 
 from redislimits import LimitExceeded, Total
 from redislimits.cli.commands import run
-from tests.docs.pages import blocks
+from tests.docs.pages import blocks, stand_in_provider
 from tests.outages.common import WINDOWS, standings, use_everything
 from tests.sharding import Sharded
 
@@ -47,9 +47,11 @@ def test_a_shared_ceiling_holds_for_users_on_every_shard(sharded, build, at_once
 
 
 def test_the_readmes_example(sharded):
+    pytest.importorskip("openai")
     names = {}
-    for code in blocks("README.md", "python"):
-        exec(code.replace("memory://", sharded.url), names)
+    with stand_in_provider():
+        for code in blocks("README.md", "python"):
+            exec(code.replace("memory://", sharded.url), names)
     with names["limiter"] as limiter:
         assert limiter.flush()
         assert limiter.spending("anna").windows[0].spent_usd > 0
