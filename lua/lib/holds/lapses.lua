@@ -51,7 +51,9 @@ local function sweep(call, subject, own_id)
   end
   for i = 1, #due, 2 do
     local id = due[i]
-    if id ~= own_id then
+    if id == own_id then -- the batch's next call sweeps it, unless this one renews or ends it
+      self.due = { id, due[i + 1] }
+    elseif not (self.changes and self.changes[id]) then
       local hold = holds.find(self, id)
       holds.delete(self, id, hold)
       if hold and not hold.lapsed then

@@ -1,0 +1,183 @@
+"""Calls that share a script must leave the answers and the ledger that they would one by one.
+
+A limiter makes its calls in one database, and they are then sent again in batches to another.
+"""
+
+import contextlib
+import itertools
+import json
+import random
+from collections import Counter
+from datetime import UTC, datetime, timedelta
+
+import pytest
+import redis
+
+from redislimits import Calendar, FirstUse, LimitExceeded, Rolling, Total, TurnRules, Usage
+from redislimits.ledger.jobs import Job
+from redislimits.ledger.ledger import Task
+from tests.model.readings import dollars
+
+WINDOWS = [
+    FirstUse("5h", usd=dollars(30), credits=True),
+    Rolling("1d", usd=dollars(60), messages=25, credits=True),
+    Calendar("day", tokens=40, carry_overrun=True, scope="chat"),
+    Calendar("day", tokens=30, messages=9, id="m", models=["m"]),
+    Total(tokens=5000, scope="service"),
+]
+MOST_OPEN = 15  # a batch that has booked 20 lapses has its other calls sent again
+
+
+@pytest.fixture
+def face():
+    return "sync"
+
+
+class Calls:
+    """Each method makes one call of its kind."""
+
+    def __init__(self, limiter, clock, seed):
+        self.limiter, self.clock, self.random = limiter, clock, random.Random(seed)
+        self.running, self.tickets = [], []
+
+    def _who(self):
+        return {"user": self.random.choice(["anna", "anna", "ben"]), "chat": self.random.choice(["c1", None])}
+
+    def _model(self):
+        return {"model": self.random.choice(["m", "gpt-4o-mini"])}
+
+    def _take(self, turns):
+        return turns.pop(self.random.randrange(len(turns)))
+
+    def begin(self):
+        if len(self.running + self.tickets) < MOST_OPEN:
+            sizes = {
+                "prompt": "word" * self.random.randrange(4),
+                "max_output_tokens": self.random.choice([None, 6]),
+            }
+            check = self.random.random() < 0.7
+            self.running.append(self.limiter.begin(**self._who(), **self._model(), **sizes, check=check))
+
+    def _recorded(self):
+        self.running.append(turn := self._take(self.running))
+        turn.record(Usage(self.random.randrange(9)))
+        return turn
+
+    def reserve(self):
+        self._recorded().reserve(tokens=3, max_output_tokens=6, **self._model())
+
+    def checkpoint(self):
+        self._recorded().checkpoint()
+
+    def settle(self):
+        self._recorded()
+        self.running.pop().settle()
+
+    def leave(self):
+        self._recorded()
+        self.running.pop().__exit__(None, None, None)
+
+    def cancel(self):
+        self._take(self.running).cancel()
+
+    def detach(self):
+        self.tickets.append(self._take(self.running).detach())
+
+    def resume(self):
+        if self.tickets:
+            self.running.append(self.limiter.resume(self._take(self.tickets)))
+
+    def charge(self, at=None):
+        charge_id = self.random.choice([None, "a", "b"])
+        self.limiter.charge(
+            Usage(self.random.randrange(15)), **self._who(), **self._model(), id=charge_id, at=at
+        )
+
+    def backfill(self):
+        self.charge(self._in(hours=-self.random.randrange(9)))
+
+    def _in(self, hours):
+        return datetime.fromtimestamp(self.clock(), UTC) + timedelta(hours=hours)
+
+    def grant(self):
+        expires_at = self.random.choice([None, self._in(hours=2)])
+        self.limiter.grant(
+            dollars(9), id=self.random.randrange(40), user=self._who()["user"], expires_at=expires_at
+        )
+
+    def read(self):
+        self.limiter.spending(**self._who())
+
+    def reset(self):
+        self.limiter.reset_window(self.random.choice(["5h", "1d", "m"]), user=self._who()["user"])
+
+    def round(self):
+        on_turns = [self.reserve, self.checkpoint, self.settle, self.leave, self.cancel, self.detach]
+        others = [
+            *[self.begin] * 4,
+            self.resume,
+            self.charge,
+            self.backfill,
+            self.grant,
+            self.read,
+            self.reset,
+        ]
+        call = self.random.choice(on_turns + others)
+        for _ in range(self.random.randrange(2, 7)):
+            if self.running or call in others:
+                with contextlib.suppress(LimitExceeded):
+                    call()
+
+
+def holds_of(client, key):
+    """A lone turn's lease may be in either key."""
+    fields = client.hgetall(key)
+    leases = dict(client.zrange(key.removesuffix("holds") + "leases", 0, -1, withscores=True))
+    due, _, turn = fields.pop("lease", "").partition(" ")
+    return {name: json.loads(value) for name, value in fields.items()}, leases | (
+        {turn: int(due)} if due else {}
+    )
+
+
+def contents(client, namespace):
+    read = {
+        "hash": lambda key: holds_of(client, key) if key.endswith(":holds") else client.hgetall(key),
+        "zset": lambda key: client.zrange(key, 0, -1, withscores=True),
+        "list": lambda key: [json.loads(entry) for entry in client.lrange(key, 0, -1)],
+        "stream": lambda key: [each | {"data": json.loads(each["data"])} for _, each in client.xrange(key)],
+    }
+    keys = [key for key in client.keys(namespace + ":*") if not key.endswith(":leases")]
+    return {key: (read[client.type(key)](key), client.pttl(key) == -1) for key in keys}
+
+
+@pytest.mark.parametrize(("fixture", "seed"), [("server", 1), ("evalsha", 2)])
+def test_a_batch_leaves_the_answers_and_the_ledger_that_its_calls_would(
+    request, build, clock, namespace, fixture, seed
+):
+    urls = [f"{request.getfixturevalue(fixture).url}/{database}" for database in (1, 2)]
+    rules = TurnRules(lease="1h", min_output_tokens=2, max_concurrent=5, max_duration=None)
+    alone, batched = (build(url, *WINDOWS, turn=rules, feed_for="90d", on_threshold=id) for url in urls)
+    calls, made, scripts = Calls(alone, clock, seed), [], Counter()
+    ledger, stamp = batched._engine.ledger, alone._engine.ledger._stamp
+    alone._engine.ledger._stamp = lambda batch, now: made.extend(batch) or stamp(batch, now)
+    ledger.on_reply = lambda script, seconds: scripts.update([script])
+    sent = Counter()
+
+    with contextlib.ExitStack() as stack:
+        clients = [stack.enter_context(redis.Redis.from_url(url, decode_responses=True)) for url in urls]
+        for number in range(1, 161):
+            clock.advance(calls.random.choice(["1ms", "1ms", "1m", "20m", "1h", "5h"]))
+            calls.round()
+            for _, group in itertools.groupby(made, lambda task: task.operation.name):
+                tasks = list(group)
+                copies = [
+                    Task(each.operation, Job(each.job.plan, each.job.keys), each.request) for each in tasks
+                ]
+                batched._wire.run(ledger.run_all(copies))
+                assert [each.reply for each in copies] == [each.reply for each in tasks], f"round {number}"
+                sent[tasks[0].operation.name] += len(tasks)
+            made.clear()
+            if number % 20 == 0:
+                assert contents(clients[1], namespace) == contents(clients[0], namespace), f"round {number}"
+        calls.running.clear()
+    assert len(sent) == 12 and all(sent[name] > scripts[name] for name in sent), (sent, scripts)
