@@ -1,211 +1,76 @@
 """What a limiter must answer, written to be obviously right and not to be fast."""
 
-from collections import Counter, defaultdict
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tests.model.calendars import DAY, SECOND
-from tests.model.windows import NEVER, Charge, PeriodMeter, RollingMeter
+from tests.model.books import LAPSE_REMEMBERED, LAPSES_PER_CALL, Books
+from tests.model.calendars import SECOND
+from tests.model.records import Hold, Need, Obstacle, Refusal, Request, Spend, Turn
+from tests.model.windows import NEVER, Charge
 
-LAPSES_PER_CALL = 20
-LAPSE_REMEMBERED = 7 * DAY
-JOURNAL_FOR = 90 * DAY
-
-
-class Caller(NamedTuple):
-    user: str | None
-    chat: str | None
-    org: str | None
-    old: bool = False  # served by a replica of the last release, as in a rolling deploy
+AMOUNTS = ("usd", "tokens")
 
 
-def owner_of(scope, caller):
-    if scope in ("chat", "org") and getattr(caller, scope) is None:
-        return None
-    return scope, *{"user": caller[:1], "chat": caller[:2], "org": (caller.org,), "service": ()}[scope]
+class Verdict(NamedTuple):
+    refusal: Refusal | None
+    cap: int | None = None
 
 
-class Request(NamedTuple):
-    usd: int = 0
-    tokens: int = 0
-    message: bool = True
-    check: bool = True
-
-
-class Spend(NamedTuple):
-    usd: int = 0
-    tokens: int = 0
-    unknown: bool = False
-
-    def plus(self, other):
-        return Spend(self.usd + other.usd, self.tokens + other.tokens, self.unknown or other.unknown)
-
-
-class Obstacle(NamedTuple):
-    """One ceiling that a request does not fit under. `until` is now if only holds are in the way."""
-
-    window: object
-    unit: str
-    reason: str
-    until: float
-
-
-class Refusal(NamedTuple):
-    reason: str
-    until: float
-    culprits: list  # the obstacles that tie for the longest wait
-
-
-@dataclass(eq=False)
-class Turn:
-    id: str
-    caller: Caller
-    request: Request
-    plan: dict
-    places: dict = field(default_factory=dict)
-    ceilings: dict = field(default_factory=dict)
-    messages: dict = field(default_factory=dict)
-
-
-@dataclass(eq=False)
-class Hold:
-    turn: Turn
-    due: int
-    usd: int
-    tokens: int
-    estimate: Spend | None
-    lapsed: bool = False
-    billed: list = field(default_factory=list)
-
-
-@dataclass(eq=False)
-class Subject:
-    meters: dict
-    holds: dict = field(default_factory=dict)
-    newest: int = 0
-    journal: list = field(default_factory=list)
-
-    def meters_of(self, turn):
-        return [(window, meter) for window, meter in self.meters.items() if window in turn.places]
-
-    def limits_messages(self, turn):
-        """If so, the message is taken at admission. If not, it is counted when the turn settles."""
-        return any("messages" in window.ceilings for window, _ in self.meters_of(turn))
-
-    def live(self):
-        return [hold for hold in self.holds.values() if not hold.lapsed]
-
-    def held(self, unit):
-        return 0 if unit == "messages" else sum(getattr(hold, unit) for hold in self.live())
-
-
-class Ledger:
+class Ledger(Books):
     def __init__(self, setup, tally):
-        self.setup, self.tally, self.now = setup, tally, setup.start
-        self.subjects, self.receipts = {}, {}
-        self.by_function, self.personal = {}, {}
-        self.exempt, self.blocked = set(), set()
+        super().__init__(setup, tally)
+        self.receipts = {}
 
-    def subject(self, scope, caller):
-        owner = owner_of(scope, caller)
-        if owner and owner not in self.subjects:
-            meters = {
-                window: RollingMeter(window)
-                if window.kind == "rolling"
-                else PeriodMeter(window, self.now, self.tally)
-                for window in self.setup.windows
-                if window.scope == scope
-            }
-            self.subjects[owner] = Subject(meters)
-        return self.subjects.get(owner)
+    def open(self, plan, subjects, by=None, most=LAPSES_PER_CALL):
+        """How every call starts."""
+        self.anchors_seen = plan.anchors
+        self.sweep(subjects, by, most)
 
-    def subjects_of(self, caller):
-        scopes = dict.fromkeys(["user", *(window.scope for window in self.setup.windows_on(caller.old))])
-        return [subject for scope in scopes if (subject := self.subject(scope, caller))]
+    def read(self, caller, plan=None):
+        self.open(plan or self.plan(caller.user), self.subjects_of(caller), most=None)
 
-    def windows_of(self, caller):
-        pairs = ((window, self.subject(window.scope, caller)) for window in self.setup.windows_on(caller.old))
-        return [(window, subject, subject.meters[window]) for window, subject in pairs if subject]
+    # Whether a request fits
 
-    def function_value(self, window, unit, user):
-        return self.by_function.get((window.id, unit, user), window.ceilings[unit])
+    def _credit(self, window, subject, unit):
+        return max(0, subject.account.balance(self.now)) if window.credits and unit == "usd" else 0
 
-    def plan(self, user):
-        """What the application's functions say now. It is empty for someone exempt."""
-        if user in self.exempt:
-            return {}
-        return {
-            window: {unit: self.function_value(window, unit, user) for unit in window.ceilings}
-            for window in self.setup.windows
-        }
+    def _room(self, window, subject, unit, ceiling):
+        plan_room = max(0, ceiling - subject.meters[window].spent(unit, self.now))
+        return plan_room + self._credit(window, subject, unit)
 
-    def ceilings(self, window, user, plan):
-        limits = plan.get(window, {})
-        return {unit: self.personal.get((window.id, unit, user), limit) for unit, limit in limits.items()}
-
-    def _book(self, subject, turn, spend, at):
-        if any(spend):
-            subject.newest = max(subject.newest, at)
-        charge = Charge(subject.newest, spend.usd, spend.tokens, 0, spend.unknown)
-        for window, meter in subject.meters_of(turn):
-            meter.book(charge, turn.places[window], turn.ceilings[window], at)
-        subject.journal.append((at, turn.id, turn.caller.chat, spend.usd, spend.tokens))
-        return charge
-
-    def _book_the_rest(self, subject, hold, spend, at):
-        if hold.billed:
-            usd = max(0, spend.usd - sum(each.usd for each in hold.billed))
-            tokens = max(0, spend.tokens - sum(each.tokens for each in hold.billed))
-            is_news = usd or tokens or not any(each.unknown for each in hold.billed)
-            spend = Spend(usd, tokens, bool(spend.unknown and is_news))
-            if not any(spend):
-                return
-        hold.billed.append(self._book(subject, hold.turn, spend, at))
-
-    def _refund(self, subject, charge):
-        charge.refunded = True
-        for meter in subject.meters.values():
-            meter.refund(charge)
-
-    def touch(self, subjects, by=None):
-        """Book lapsed holds. A turn that gets to its own first is spared its estimate."""
-        for subject in subjects:
-            due = [hold for hold in subject.holds.values() if hold.due <= self.now]
-            self.tally["more lapses than one call books"] += len(due) > LAPSES_PER_CALL
-            for hold in sorted(due, key=lambda hold: (hold.due, hold.turn.id))[:LAPSES_PER_CALL]:
-                if hold.turn is by:
-                    continue
-                if hold.lapsed:
-                    del subject.holds[hold.turn]
-                    continue
-                self.tally["lease lapsed"] += 1
-                self.tally["lease lapsed that very millisecond"] += hold.due == self.now
-                if hold.estimate:
-                    self._book_the_rest(subject, hold, hold.estimate, hold.due)
-                hold.lapsed, hold.due = True, self.now + LAPSE_REMEMBERED
-
-    def obstacles(self, window, subject, ceilings, request, count_holds):
-        meter = subject.meters[window]
-        needs = {"usd": max(request.usd, self.setup.min_remaining), "tokens": request.tokens, "messages": 1}
+    def obstacles(self, window, subject, ceilings, needs):
         for unit, ceiling in ceilings.items():
-            if ceiling is None or not window.enforce or (unit == "messages" and not request.message):
+            if ceiling is None or not window.enforce or unit not in needs:
                 continue
-            spent, held = meter.spent(unit, self.now), subject.held(unit) if count_holds else 0
-            if spent >= ceiling or ceiling - spent < needs[unit]:
-                allowed = min(ceiling - 1, ceiling - needs[unit])
+            room, need = self._room(window, subject, unit, ceiling), needs[unit]
+            if room < need.amount:
+                allowed = ceiling + self._credit(window, subject, unit) - need.amount
+                meter = subject.meters[window]
                 until = NEVER if allowed < 0 else meter.fits_at(unit, allowed, ceiling, self.now)
-                yield Obstacle(window, unit, "exhausted" if spent >= ceiling else "reserve", until)
-            elif spent + held >= ceiling or ceiling - spent - held < needs[unit]:
+                yield Obstacle(window, unit, "reserve" if room else "exhausted", until)
+            elif room - need.held < need.amount:
                 yield Obstacle(window, unit, "reserve", self.now)
 
-    def _refusal(self, caller, request, plan):
-        if caller.user in self.blocked:
-            return Refusal("blocked", NEVER, [])
+    def _needs(self, subject, turn, asked, spent, *, starts, message):
+        """However little is asked for, some room must be left. What the turn has already needs none."""
+        least = Spend(max(1, self.setup.min_remaining if starts else 0), 1)
+        wanted, own = asked.at_least(least).plus(spent or Spend()), subject.holds.get(turn) or Hold(turn)
+        needs = {
+            unit: Need(getattr(wanted, unit) - own.billed_in(unit), subject.held(unit) - own.live_in(unit))
+            for unit in AMOUNTS
+            if getattr(wanted, unit) > getattr(own.covered(), unit)
+        }
+        return needs | ({"messages": Need(1)} if message else {})
+
+    def _refusal(self, caller, plan, needs, starts):
+        """`needs` is by subject."""
+        if scopes := self.blocks(caller):
+            return Refusal("blocked", NEVER, [], scopes)
         found = [
             obstacle
             for window, subject, _ in self.windows_of(caller)
+            if subject in needs
             for obstacle in self.obstacles(
-                window, subject, self.ceilings(window, caller.user, plan), request, count_holds=True
+                window, subject, self.ceilings(window, caller, plan), needs[subject]
             )
         ]
         if found:
@@ -216,126 +81,237 @@ class Ledger:
                 [each for each in found if each.until == until],
             )
         running = sum(hold.turn.request.check for hold in self.subject("user", caller).live())
-        if self.setup.max_concurrent and running >= self.setup.max_concurrent:
+        if starts and self.setup.max_concurrent and running >= self.setup.max_concurrent:
             return Refusal("concurrency", self.now + SECOND, [])
         return None
 
-    def decide(self, caller, request):
-        """The refusal, or None if `admit` may follow."""
-        self.touch(self.subjects_of(caller))
-        plan = self.plan(caller.user)
-        refusal = self._refusal(caller, request, plan) if request.check else None
-        for window, _, meter in self.windows_of(caller) if refusal else ():
-            if meter.in_debt(self.now):
-                self.tally["a refusal opened a window"] += meter.span(self.now)[0] is None
-                meter.arrive(self.now, self.ceilings(window, caller.user, plan))
-        return refusal
+    def _largest_cap(self, caller, request, refusal_of):
+        """Tries every cap, from the largest."""
+        most, priced = request.most, self.setup.is_sized_on(caller.old)
+        for cap in range(most, min(most, self.setup.min_output) - 1, -1) if most else [None]:
+            refusal = refusal_of(request.amounts(cap, priced)) if request.check else None
+            if not refusal:
+                return Verdict(None, cap)
+        return Verdict(refusal)
 
-    def dollars_left(self, caller):
+    def _open_indebted(self, caller, plan, subjects):
+        for window, subject, meter in self.windows_of(caller):
+            if subject in subjects and meter.in_debt(self.now):
+                self.tally["a refusal opened a window"] += meter.span(self.now)[0] is None
+                meter.arrive(self.now, self.ceilings(window, caller, plan))
+
+    def decide(self, caller, request):
+        """If there is no refusal, `admit` may follow."""
+        plan, subjects = self.plan(caller.user), self.subjects_of(caller, [request.model])
+
+        def refusal_of(asked):
+            terms = {"starts": True, "message": request.message}
+            needs = {subject: self._needs(subject, None, asked, None, **terms) for subject in subjects}
+            return self._refusal(caller, plan, needs, starts=True)
+
+        self.open(plan, subjects)
+        verdict = self._largest_cap(caller, request, refusal_of)
+        if verdict != (None, request.most) and not self.blocks(caller):  # no lapsed hold may decide that
+            self.sweep(subjects)
+            verdict = self._largest_cap(caller, request, refusal_of)
+        if verdict.refusal:
+            self._open_indebted(caller, plan, subjects)
+        return verdict
+
+    def room_left(self, caller, model, unit):
         plan = self.plan(caller.user)
         return min(
             (
-                max(0, ceiling - meter.spent("usd", self.now) - subject.held("usd"))
-                for window, subject, meter in self.windows_of(caller)
+                max(0, self._room(window, subject, unit, ceiling) - subject.held(unit))
+                for window, subject, _ in self.windows_of(caller)
                 if window.enforce
-                and (ceiling := self.ceilings(window, caller.user, plan).get("usd")) is not None
+                and subject.counts_any([model])
+                and (ceiling := self.ceilings(window, caller, plan).get(unit)) is not None
             ),
             default=None,
         )
 
-    def _arrive(self, turn_id, caller, request):
-        turn = Turn(turn_id, caller, request, self.plan(caller.user))
-        for window, _, meter in self.windows_of(caller):
-            turn.ceilings[window] = self.ceilings(window, caller.user, turn.plan)
+    # A turn's life
+
+    def _enter(self, subject, turn):
+        for window, meter in self.meters_of(subject, turn.caller):
+            turn.ceilings[window] = self.ceilings(window, turn.caller, turn.plan)
             meter.arrive(self.now, turn.ceilings[window])
             turn.places[window] = meter.place(self.now)
-        return turn
+        if subject.account:
+            turn.funded = subject.account.balance(self.now) > 0
 
-    def admit(self, turn_id, caller, request, estimate):
-        turn = self._arrive(turn_id, caller, request)
-        for subject in self.subjects_of(caller):
-            subject.holds[turn] = Hold(
-                turn, self.now + self.setup.lease, request.usd, request.tokens, estimate
-            )
-            if subject.limits_messages(turn):
-                self._count_message(subject, turn)
-        return turn
+    def _first_hold(self, subject, turn):
+        """Where messages are limited, the turn's is taken now. Elsewhere it is counted when it settles."""
+        self._enter(subject, turn)
+        if any("messages" in window.ceilings for window, _ in self.meters_of(subject, turn.caller)):
+            self._count_message(subject, turn)
+        subject.holds[turn] = Hold(turn)
 
     def _count_message(self, subject, turn):
-        if turn.request.message and turn.request.check:
+        if turn.request.message and turn.request.check and subject not in turn.messages:
             subject.newest, turn.messages[subject] = self.now, Charge(self.now, messages=1)
-            for window, meter in subject.meters_of(turn):
-                meter.book(turn.messages[subject], turn.places[window], turn.ceilings[window], self.now)
+            self.add(subject, turn, turn.messages[subject], self.now)
 
-    def checkpoint(self, turn, spend):
-        self.touch(self.subjects_of(turn.caller), by=turn)
-        for subject in self.subjects_of(turn.caller):
+    def _hold(self, subject, turn, amounts, lease=None):
+        hold = subject.holds[turn]
+        self.tally["hold revived"] += hold.lapsed
+        hold.lapsed, hold.due = False, self.now + (lease or self.setup.lease)
+        for unit in AMOUNTS:
+            setattr(hold, unit, max(0, getattr(amounts, unit) - hold.billed_in(unit)))
+
+    def admit(self, turn_id, caller, request, cap, estimate):
+        turn = Turn(turn_id, caller, request, self.plan(caller.user), self.now)
+        for subject in self.subjects_of(caller, [request.model]):
+            turn.reserved[subject] = request.amounts(cap, self.setup.is_sized_on(caller.old))
+            self._first_hold(subject, turn)
+            self._hold(subject, turn, turn.reserved[subject])
+            subject.holds[turn].estimate = estimate
+        return turn
+
+    def involved(self, turn, steps):
+        """The subjects in which a turn has reserved or spent."""
+        subjects = self.subjects_of(turn.caller)
+        return [subject for subject in subjects if subject in turn.reserved or subject.share_of(steps)]
+
+    def checkpoint(self, turn, steps, lease=None):
+        subjects = self.involved(turn, steps)
+        self.open(turn.plan, subjects, by=turn)
+        for subject in subjects:
+            if self.now - turn.began < LAPSE_REMEMBERED:  # or else it may have had one that was billed
+                subject.holds.setdefault(turn, Hold(turn))
             if hold := subject.holds.get(turn):
-                self.tally["hold revived"] += hold.lapsed
-                hold.lapsed, hold.due, hold.estimate = False, self.now + self.setup.lease, spend
-                for unit in ("usd", "tokens"):
-                    wanted = max(getattr(spend or Spend(), unit), getattr(turn.request, unit))
-                    setattr(hold, unit, max(0, wanted - sum(getattr(each, unit) for each in hold.billed)))
+                hold.estimate = subject.share_of(steps)
+                self._hold(
+                    subject,
+                    turn,
+                    turn.reserved.get(subject, Spend()).at_least(hold.estimate or Spend()),
+                    lease,
+                )
 
-    def settle(self, turn, spend, cancel=False):
-        """`spend` is None where there is nothing to charge."""
-        self.touch(self.subjects_of(turn.caller), by=turn)
-        for subject in self.subjects_of(turn.caller):
-            hold = subject.holds.pop(turn, None)
+    def reserve(self, turn, request, recorded, saved):
+        """`saved` is what a lapse is to bill: the `recorded` steps, or else the prompt."""
+        caller, subjects = turn.caller, self.subjects_of(turn.caller, [request.model])
+        request = request._replace(check=turn.request.check)
+
+        def needs(subject, asked):
+            message = turn.request.message and turn not in subject.holds
+            return self._needs(
+                subject, turn, asked, subject.share_of(recorded), starts=False, message=message
+            )
+
+        def refusal_of(asked):
+            return self._refusal(caller, turn.plan, {each: needs(each, asked) for each in subjects}, False)
+
+        self.open(turn.plan, subjects, by=turn)
+        verdict = self._largest_cap(caller, request, refusal_of)
+        if verdict.refusal:
+            self._open_indebted(caller, turn.plan, subjects)
+            return verdict
+        asked = request.amounts(verdict.cap, self.setup.is_sized_on(caller.old))
+        for subject in subjects:
+            if turn not in subject.holds:
+                self.tally["models: first named by a reserve"] += 1
+                self._first_hold(subject, turn)
+            wanted, hold = asked.plus(subject.share_of(recorded) or Spend()), subject.holds[turn]
+            turn.reserved[subject] = wanted.at_least(turn.reserved.get(subject, Spend()))
+            self._hold(subject, turn, wanted.at_least(hold.covered()))
+            hold.estimate = subject.share_of(saved)
+        return verdict
+
+    def detach(self, turn, recorded, lease):
+        self.checkpoint(turn, recorded, lease)
+        turn.detached_until = self.now + lease
+
+    def resume(self, turn, recorded):
+        """Returns "closed", a refusal, or None if the turn goes on."""
+        caller, plan, subjects = turn.caller, self.plan(turn.caller.user), self.involved(turn, recorded)
+        self.open(plan, subjects)
+        if turn.detached_until is None or self.now >= turn.detached_until + LAPSE_REMEMBERED:
+            return "closed"
+        spent = {subject: subject.share_of(recorded) or Spend() for subject in subjects}
+        wanted = {each: turn.reserved.get(each, Spend()).at_least(spent[each]) for each in subjects}
+
+        def needs(subject):
+            rest = Spend(
+                *(getattr(wanted[subject], unit) - getattr(spent[subject], unit) for unit in AMOUNTS)
+            )
+            return self._needs(subject, turn, rest, spent[subject], starts=True, message=False)
+
+        afresh = self.now >= turn.detached_until
+        refusal = self._refusal(caller, plan, {each: needs(each) for each in subjects}, starts=True)
+        if afresh and turn.request.check and refusal:
+            self._open_indebted(caller, plan, subjects)
+            return refusal
+        turn.plan, turn.detached_until, turn.began = plan, None, self.now if afresh else turn.began
+        self.tally["resumed afresh" if afresh else "resumed in time"] += 1
+        for subject in subjects:
+            if afresh:
+                self._enter(subject, turn)
+            self._hold(subject, turn, wanted[subject])
+        return None
+
+    def settle(self, turn, steps, cancel=False, quiet=False):
+        subjects = self.involved(turn, steps)
+        self.open(turn.plan, subjects if quiet else self.subjects_of(turn.caller), by=turn)
+        for subject in subjects:
+            hold, spend = subject.holds.pop(turn, None), subject.share_of(steps)
             self.tally["settled after its estimate was billed"] += bool(hold and hold.billed and spend)
-            self.tally["settled after its hold was forgotten"] += not hold
-            if cancel and hold:
-                self._return_message(subject, turn)
-            if not cancel and not subject.limits_messages(turn):
+            self.tally["settled after its hold was forgotten"] += not hold and subject in turn.reserved
+            if subject.account:
+                turn.funded = turn.funded if hold else subject.account.balance(self.now) > 0
+                for window in subject.meters:
+                    if window.credits:
+                        turn.ceilings[window] = self.ceilings(window, turn.caller, turn.plan)
+            if not cancel:
                 self._count_message(subject, turn)
-            if spend and hold:
-                self._book_the_rest(subject, hold, spend, self.now)
-            elif spend:
-                self._book(subject, turn, spend, self.now)
+            elif hold and subject in turn.messages:
+                turn.messages[subject].refunded = True
+            if spend:
+                self.book_the_rest(subject, hold or Hold(turn), spend, self.now)
             elif cancel and hold:
                 for charge in hold.billed:
-                    self.tally["estimate refunded"] += 1
-                    self._refund(subject, charge)
-                    subject.journal.append((self.now, turn.id, turn.caller.chat, -charge.usd, -charge.tokens))
+                    self.refund(subject, turn, charge)
 
-    def _return_message(self, subject, turn):
-        for window, meter in subject.meters_of(turn):
-            place = turn.places[window] or meter
-            place.charges = [charge for charge in place.charges if charge is not turn.messages.get(subject)]
-
-    def charge(self, caller, spend, charge_id):
-        self.touch(self.subjects_of(caller))
+    def charge(self, caller, step, charge_id, at=None):
+        """Returns a turn that stands for it, if it may have crossed a threshold."""
+        turn = Turn(charge_id, caller, Request(), self.plan(caller.user), self.now)
+        self.open(turn.plan, self.subjects_of(caller))
         if charge_id and self.now < self.receipts.get((caller.user, charge_id), 0):
             self.tally["charge repeated"] += 1
             return None
         self.receipts[caller.user, charge_id] = self.now + self.setup.dedupe
-        turn = self._arrive(charge_id, caller, Request())
-        for subject in self.subjects_of(caller):
-            self._book(subject, turn, spend, self.now)
-        return turn
+        for subject in self.subjects_of(caller, [step.model]):
+            if at is None:
+                self._enter(subject, turn)
+                self.book(subject, turn, step.spend, self.now)
+            else:
+                self.backfill(subject, caller, turn.plan, step.spend, at)
+        return turn if at is None else None
 
     def reset(self, window, caller):
-        subject = self.subject(window.scope, caller)
-        self.touch([subject])
+        subject = self.subject_of(window, caller)
+        self.open(self.plan(caller.user), [subject], most=None)
         subject.meters[window].reset(self.now)
-
-    def journal(self, user):
-        """Dollars and tokens by time and chat."""
-        sums = defaultdict(Counter)
-        for at, _, chat, usd, tokens in self.subject("user", Caller(user, None, None)).journal:
-            if at > self.now - JOURNAL_FOR:
-                sums[at, chat].update(usd=usd, tokens=tokens)
-        return sums
 
     def boundaries(self):
         """The coming instants at which some answer changes."""
-        subjects = self.subjects.values()
+        self.anchors_seen, subjects = self.anchors, self.subjects.values()
+        holds = [hold for each in subjects for hold in each.holds.values()]
+        grants = [grant for each in subjects if each.account for grant in each.account.valid(self.now)]
         by_kind = {
             "window": [
                 at for each in subjects for meter in each.meters.values() for at in meter.boundaries(self.now)
             ],
-            "lease": [hold.due for each in subjects for hold in each.live()],
-            "lapse": [hold.due for each in subjects for hold in each.holds.values() if hold.lapsed],
+            "lease": [hold.due for hold in holds if not hold.lapsed],
+            "lapse": [hold.due for hold in holds if hold.lapsed],
+            "ticket": [
+                each.turn.detached_until + LAPSE_REMEMBERED for each in holds if each.turn.detached_until
+            ],
             "receipt": [at for (_, charge_id), at in self.receipts.items() if charge_id],
+            "grant": [grant.expires_at for grant in grants],
+            "setting": self.settings.ends(self.now),
         }
-        return {kind: sorted({at for at in times if at > self.now}) for kind, times in by_kind.items()}
+        return {
+            kind: sorted({at for at in times if self.now < at < NEVER}) for kind, times in by_kind.items()
+        }

@@ -2,8 +2,9 @@
 
 from decimal import Decimal
 
+from redislimits import LimitExceeded
 from tests.model.calendars import HOUR, moment
-from tests.model.ledger import Request
+from tests.model.records import Need
 from tests.model.windows import NEVER, UNITS
 
 WARN_AT = 0.8
@@ -18,7 +19,7 @@ def public(unit, amount):
     return dollars(amount) if unit == "usd" else amount
 
 
-def _reading(ledger, window, subject, ceilings):
+def _reading(ledger, window, subject, ceilings, models):
     """The fields of a `Reading`, and its rank in the contest for the tightest."""
     meter, now = subject.meters[window], ledger.now
     fields = {
@@ -38,7 +39,8 @@ def _reading(ledger, window, subject, ceilings):
         if ceiling is not None:
             shares.append(spent / ceiling if ceiling else 1.0)
 
-    found = list(ledger.obstacles(window, subject, ceilings, Request(), count_holds=False))
+    any_turn = {"usd": Need(max(1, ledger.setup.min_remaining)), "tokens": Need(1), "messages": Need(1)}
+    found = list(ledger.obstacles(window, subject, ceilings, any_turn))
     until = max((each.until for each in found), default=now)
     start, end = meter.span(now)
     if found and start is not None:
@@ -53,13 +55,16 @@ def _reading(ledger, window, subject, ceilings):
         "start": moment(start),
         "resets_at": moment(end),
     }
-    return fields, (STATES.index(state), until, share) if shares and window.enforce else None
+    competes = shares and window.enforce and subject.counts_any(models)
+    return fields, (STATES.index(state), until, share) if competes else None
 
 
-def check_spending(ledger, caller, spending, plan=None):
-    plan = ledger.plan(caller.user) if plan is None else plan
+def check_spending(ledger, caller, spending, plan=None, models=()):
+    """`models` are those whose windows may be the tightest."""
+    plan = plan or ledger.plan(caller.user)
+    ledger.anchors_seen = plan.anchors
     expected = [
-        _reading(ledger, window, subject, ledger.ceilings(window, caller.user, plan))
+        _reading(ledger, window, subject, ledger.ceilings(window, caller, plan), models)
         for window, subject, _ in ledger.windows_of(caller)
     ]
     for reading, (fields, _) in zip(spending.windows, expected, strict=True):
@@ -74,15 +79,21 @@ def check_spending(ledger, caller, spending, plan=None):
     ranks = {fields["id"]: rank for fields, rank in expected if rank}
     worst = max(ranks.values(), default=None)
     assert (spending.tightest and ranks[spending.tightest.id]) == worst
-    assert spending.blocked == (caller.user in ledger.blocked)
+    assert spending.blocked == bool(ledger.blocks(caller))
+    payer = ledger.payer(caller)
+    assert spending.credit_usd == dollars(payer and payer.account.balance(ledger.now))
+    ledger.tally["read: overdrawn"] += (spending.credit_usd or 0) < 0
     assert spending.state == ("exhausted" if spending.blocked else STATES[worst[0]] if worst else "ok")
 
 
 def check_refusal(ledger, expected, refusal):
+    assert isinstance(refusal, LimitExceeded), f"got {refusal!r}, expected {expected}"
     until = None if expected.until == NEVER else expected.until
     answer = refusal.reason, refusal.retry_after, refusal.resets_at
     wanted = expected.reason, until and (until - ledger.now) / 1000, moment(until)
     assert answer == wanted, f"the limiter says {answer}, and the model {wanted}"
     culprits = [(each.window.id, each.window.scope, each.unit) for each in expected.culprits]
     named = refusal.window_id, refusal.scope, refusal.unit
-    assert named in (culprits or [(None, "user", None)]), f"{named} is not among {culprits}"
+    assert named in (culprits or [(None, scope, None) for scope in expected.scopes]), (
+        f"{named} is not among {culprits}"
+    )

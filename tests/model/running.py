@@ -23,7 +23,7 @@ def _report(tally, seconds):
         print(f"{times:>9,}  {case}")
 
 
-def run(build, usual_steps, capsys):
+def run(build, usual_steps, capsys, first_seed=0):
     """`build(tally)` makes a machine, which counts its own "steps". Returns the tally."""
     asked = os.environ.get("MODEL_STEPS")
     options = settings(
@@ -36,7 +36,7 @@ def run(build, usual_steps, capsys):
         suppress_health_check=list(HealthCheck),
     )
     tally, started = Counter(), time.monotonic()
-    seeds = itertools.count(int(os.environ.get("MODEL_SEED", 0)) * 1_000_000)
+    seeds = itertools.count(int(os.environ.get("MODEL_SEED", 0)) * 1_000_000 + first_seed)
     try:
         while tally["steps"] < int(asked or usual_steps):
             run_state_machine_as_test(seed(next(seeds))(lambda: build(tally)), settings=options)

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 
 from tests.model.calendars import instant
-from tests.model.ledger import Caller, owner_of
+from tests.model.records import Caller, owner_of
 from tests.servers import wait_until
 
 THRESHOLDS = (0.5, 1)
@@ -31,9 +31,9 @@ class Thresholds:
     def _crossed(self, turn):
         ledger, caller = self.ledger, turn.caller
         for window, _, meter in ledger.windows_of(caller):
-            if turn.places[window] is not meter.place(ledger.now):
+            if window not in turn.places or not meter.is_current(turn.places[window], ledger.now):
                 continue
-            for unit, ceiling in ledger.ceilings(window, caller.user, turn.plan).items():
+            for unit, ceiling in ledger.ceilings(window, caller, turn.plan).items():
                 for share in THRESHOLDS:
                     if ceiling and meter.spent(unit, ledger.now) / ceiling >= share:
                         yield (owner_of(window.scope, caller), window, unit, share), meter.span(ledger.now)[0]

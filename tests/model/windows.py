@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from datetime import date
 
 from tests.model.calendars import bounds
 
@@ -24,6 +25,15 @@ class Window:
     enforce: bool = True
     by_function: bool = False
     is_new: bool = False  # so that a replica of the last release does not have it
+    credits: bool = False
+    models: tuple | None = None  # its patterns
+    anchor: date | None = None
+    anchor_by_function: bool = False
+
+    def total(self, charges, unit):
+        """A window that takes credits leaves out what they paid."""
+        paid = total(charges, "credit") if self.credits and unit == "usd" else 0
+        return total(charges, unit) - paid
 
 
 @dataclass(eq=False)
@@ -34,6 +44,8 @@ class Charge:
     messages: int = 0
     unknown: int = 0
     refunded: bool = False
+    credit: int = 0
+    payments: list = field(default_factory=list)
 
 
 def total(charges, unit):
@@ -53,6 +65,15 @@ class RollingMeter:
     def place(self, now):
         return None
 
+    def place_of(self, began, now):
+        return None
+
+    def is_current(self, place, now):
+        return True
+
+    def covers(self, at, now):
+        return True  # the subject's newest charge may move it forward, so `spent` decides
+
     def was_reset_since(self, place):
         return False  # it makes no difference to where a turn is booked
 
@@ -66,7 +87,7 @@ class RollingMeter:
         self.charges = []
 
     def spent(self, unit, now):
-        return total((each for each in self.charges if each.at > now - self.window.width), unit)
+        return self.window.total([each for each in self.charges if each.at > now - self.window.width], unit)
 
     def carried(self, unit, now):
         return 0
@@ -118,6 +139,7 @@ class PeriodMeter:
     def __init__(self, window, now, tally):
         self.window, self.tally = window, tally
         self.reset(now)
+        self.reset_at = -NEVER
 
     def reset(self, now):
         self.periods = [Period(*bounds(self.window, now)) if self.window.kind == "calendar" else Period()]
@@ -153,6 +175,22 @@ class PeriodMeter:
 
     def place(self, now):
         return self.current(now)
+
+    def place_of(self, began, now):
+        """For a turn that never entered this window."""
+        self.current(now)
+        if began <= self.reset_at:
+            return Period()
+        period = next(each for each in self.periods if each.end is None or each.end > began)
+        self._open(period, began)
+        return period
+
+    def is_current(self, period, now):
+        return period is self.current(now)
+
+    def covers(self, at, now):
+        start = self.current(now).start
+        return at >= self.reset_at and (self.window.kind == "total" or (start is not None and at >= start))
 
     def was_reset_since(self, period):
         return period not in self.periods
@@ -191,7 +229,7 @@ class PeriodMeter:
                     break
 
     def spent(self, unit, now):
-        return total(self.current(now).charges, unit) + self.carried(unit, now)
+        return self.window.total(self.current(now).charges, unit) + self.carried(unit, now)
 
     def carried(self, unit, now):
         carried = self.current(now).carried(unit)
@@ -219,3 +257,66 @@ class PeriodMeter:
         while debt > allowed:
             at, debt = bounds(self.window, at)[1], debt - ceiling
         return at
+
+
+class AnchoredMeter:
+    """A calendar window whose anchor can change. A turn's place in it is just the time at which it began."""
+
+    def __init__(self, window, ledger, owner):
+        self.window, self.ledger, self.owner = window, ledger, owner
+        self.stored, self.reset_at = Period(-NEVER), -NEVER
+
+    def _bounds(self, now):
+        return bounds(self.window, now, self.ledger.anchors_seen.get((self.window, self.owner)))
+
+    def current(self, now):
+        start, _ = self._bounds(now)
+        return self.stored if self.stored.start >= start else Period(start)
+
+    def arrive(self, now, ceilings):
+        self.stored = self.current(now)
+
+    def in_debt(self, now):
+        return False
+
+    def place(self, now):
+        return now
+
+    def place_of(self, began, now):
+        return began
+
+    def is_current(self, began, now):
+        return max(began, self.reset_at) >= self.current(now).start
+
+    def covers(self, at, now):
+        return at >= max(self.current(now).start, self.reset_at)
+
+    def was_reset_since(self, began):
+        return began <= self.reset_at
+
+    def book(self, charge, began, ceilings, at):
+        if self.is_current(began, self.ledger.now):
+            self.arrive(self.ledger.now, ceilings)
+        if max(began, self.reset_at) >= self.stored.start:
+            self.stored.charges.append(charge)
+
+    def refund(self, charge):
+        pass
+
+    def reset(self, now):
+        self.stored, self.reset_at = Period(self.current(now).start), now
+
+    def spent(self, unit, now):
+        return self.window.total(self.current(now).charges, unit)
+
+    def carried(self, unit, now):
+        return 0
+
+    def span(self, now):
+        return self.current(now).start, self._bounds(now)[1]
+
+    def boundaries(self, now):
+        return [self._bounds(now)[1]]
+
+    def fits_at(self, unit, allowed, ceiling, now):
+        return self._bounds(now)[1]
