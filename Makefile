@@ -1,5 +1,8 @@
 PYTHON ?= python3
 
+# Tests start many processes that import large SDKs, and compiling those each time takes minutes.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-oldest lint bench
 
 demo: .venv-demo/installed
