@@ -1,7 +1,8 @@
 """Links the operations in `lua/` with the modules that they require.
 
-Each file becomes a function that runs the first time it is required. A script for EVALSHA does that
-on every call; a library of Functions does it once, and keeps its modules and their caches.
+Each file becomes a branch of one function, and runs the first time it is required.
+A script for EVALSHA does that on every call. A library of Functions does it once, and keeps its modules
+and their caches.
 """
 
 import hashlib
@@ -15,12 +16,16 @@ LIBRARY_PREFIX = "redislimits_"
 
 # A name that ends in a dot is completed when it runs, so it stands for every module in that folder.
 _REQUIRED = re.compile(r'require\("([\w.]+)"')
-_LOADER = """\
-local modules, loaded = {}, {}
-local function require(name)
+_OPENING = """\
+local loaded, require = {}
+local function run_module(name)"""
+_CLOSING = """\
+  error("there is no module " .. name, 3)
+end
+function require(name)
   local module = loaded[name]
   if not module then
-    module = (modules[name] or error("there is no module " .. name, 2))()
+    module = run_module(name)
     loaded[name] = module
   end
   return module
@@ -60,7 +65,7 @@ def _flags(operation: str) -> str:
 
 def _lines(operations: list[str], embedded: bool) -> Iterator[tuple[str, str]]:
     """The loader and every module that the operations can reach, with where each line is from."""
-    yield from ((line, "the loader") for line in _LOADER.splitlines())
+    yield from ((line, "the loader") for line in _OPENING.splitlines())
     wanted = ["lib.batch", *operations]
     for module in wanted:
         path = _path(module, embedded)
@@ -69,11 +74,12 @@ def _lines(operations: list[str], embedded: bool) -> Iterator[tuple[str, str]]:
             wanted += [
                 each for each in (_modules_in(name) if name[-1] == "." else [name]) if each not in wanted
             ]
-        yield f'modules["{module}"] = function()', f"lua/{path}"
+        yield f'if name == "{module}" then', f"lua/{path}"
         for number, line in enumerate(source.splitlines(), 1):
             if not line.startswith("#!"):
                 yield line, f"lua/{path}:{number}"
         yield "end", f"lua/{path}"
+    yield from ((line, "the loader") for line in _CLOSING.splitlines())
 
 
 def _run(operation: str, arguments: str) -> str:

@@ -77,6 +77,7 @@ def _ticket(turn: BaseTurn, nonce: str) -> Ticket:
         tool_calls=recording.tool_calls,
         unread=recording.unread,
         made_calls=recording.made_calls,
+        wrapped_up=recording.wrapped_up,
         reserved={_OTHERS: hold.reserved, **hold.reserved_in},
         steps=list(recording.spend.steps.values()),
     )
@@ -104,11 +105,8 @@ def _rebuilt(
     hold, recording = turn._hold, turn._recording
     hold.began, hold.serial, hold.reserved = ticket.began, ticket.serial, ticket.reserved.pop(_OTHERS)
     hold.reserved_in = ticket.reserved
-    recording.tool_calls, recording.unread, recording.made_calls = (
-        ticket.tool_calls,
-        ticket.unread,
-        ticket.made_calls,
-    )
+    recording.tool_calls, recording.unread = ticket.tool_calls, ticket.unread
+    recording.made_calls, recording.wrapped_up = ticket.made_calls, ticket.wrapped_up
     recording.spend.asked = ticket.asked
     for step in ticket.steps:
         recording.spend.add(step)

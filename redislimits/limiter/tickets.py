@@ -35,6 +35,7 @@ class Ticket(NamedTuple):
     tool_calls: int
     unread: Amounts | None
     made_calls: bool
+    wrapped_up: bool
     reserved: dict[str, Amounts]
     steps: list[Step]
 

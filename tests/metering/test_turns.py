@@ -264,6 +264,15 @@ def test_wrapping_up_lasts_until_a_call_succeeds_and_spares_embeddings(any_app):
     assert app.spent() == app.provider.usd
 
 
+def test_a_turn_that_has_wrapped_up_stays_so_when_it_is_resumed(app):
+    app = app(turn=TurnRules(max_tool_calls=0))
+    with app.turn() as turn:
+        assert app.post(tools=TOOLS).status_code == 200
+        ticket = turn.detach()
+    with app.limiter.resume(ticket):
+        assert app.post(tools=TOOLS).status_code == 429
+
+
 def test_a_response_recorded_by_hand_as_well_counts_once(app, caplog):
     app = app(turn=TurnRules(max_tool_calls=2))
     app.provider.answer(Reply(tool="search"))
