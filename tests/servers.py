@@ -80,21 +80,27 @@ class Server:
         finally:
             self.process.send_signal(signal.SIGCONT)
 
+    def _replication(self):
+        try:
+            return self.client.info("replication")
+        except redis.ConnectionError:  # Sentinel closes a server's connections as it changes its role
+            return self.client.info("replication")
+
     def is_in_sync(self):
-        return self.client.info("replication").get("master_link_status") == "up"
+        return self._replication().get("master_link_status") == "up"
 
     def cluster_nodes(self):
         return self.client.execute_command("CLUSTER", "NODES")
 
     def is_primary(self):
-        return self.client.info("replication")["role"] == "master"
+        return self._replication()["role"] == "master"
 
     def catch_up_with(self, primary):
         """Returns once this standby has all that the primary had when this was called."""
         goal = primary.client.info("replication")
 
         def caught_up():
-            state = self.client.info("replication")
+            state = self._replication()
             follows = state.get("master_link_status") == "up" and state["master_port"] == primary.port
             return follows and state["slave_repl_offset"] >= goal["master_repl_offset"]
 

@@ -111,7 +111,7 @@ class Fleet:
             if place not in self._running:
                 name, face = f"{place}{len(self.processes)}", "sync" if place == "sync" else "async"
                 path = [self._old_release, ROOT] if place == "old" else [ROOT]
-                settings = {"face": face, "name": name, **self._size.faces[face], **self._settings}
+                settings = {"face": face, "name": name, **self._size.callers[place], **self._settings}
                 settings["target"] = self._targets[len(self.processes) % len(self._targets)]
                 self._running[place] = Process(self._directory, path, seed=f"{self._seed} {name}", **settings)
                 self.processes.append(self._running[place])

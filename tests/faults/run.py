@@ -15,7 +15,9 @@ from tests.release import old_release
 
 
 class Size(NamedTuple):
-    faces: dict[str, dict]  # a replica's callers, and the seconds for which a turn waits for its model
+    callers: dict[
+        str, dict
+    ]  # how many each replica has, and the seconds for which a turn waits for its model
     timeout: float
     longest_fault: float  # seconds
     open_turns: int
@@ -25,7 +27,9 @@ class Size(NamedTuple):
 
 # Tasks are the cheaper callers, so they run most of the turns.
 _MANY = {"sync": {"callers": 8, "pause": 0.7}, "async": {"callers": 96, "pause": 0}}
+_MANY["old"] = {"callers": 16, "pause": 0.3}  # 1.0.0 does not batch
 _FEW = {"sync": {"callers": 4, "pause": 0.1}, "async": {"callers": 8, "pause": 0.1}}
+_FEW["old"] = _FEW["async"]
 FULL = Size(_MANY, timeout=1, longest_fault=2, open_turns=2000, backlog=9000, drill_lease=10)
 SMALL = Size(_FEW, timeout=0.5, longest_fault=0.8, open_turns=100, backlog=400, drill_lease=2)
 
