@@ -84,7 +84,7 @@ class CostUnanswered(RedisLimitsError):
 
 
 class TurnClosed(RedisLimitsError, ValueError, RuntimeError):
-    """A turn was used before it was admitted, or after it settled."""
+    """A turn was used before it was admitted, or after it settled or was detached."""
 
     code = "turn.closed"
 
@@ -109,7 +109,11 @@ class LedgerUnavailable(RedisLimitsError):
 
 @dataclass(eq=False)
 class LimitExceeded(RedisLimitsError):
-    """A turn was refused. `retry_after` is in seconds, and `None` when waiting cannot help."""
+    """A turn, a reservation or a metered call was refused. `response()` makes a 429 of it.
+
+    `reason` says why, and `window_id` by which window, if it was one. `retry_after` is in seconds, and None
+    when waiting cannot help.
+    """
 
     code = "spending_limit_reached"
 

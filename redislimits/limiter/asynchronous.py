@@ -27,7 +27,10 @@ from redislimits.policy.who import Id, Scopes, Tags
 
 
 class AsyncTurn(BaseTurn):
-    """`Turn`, awaited. Settling finishes even if the task is cancelled meanwhile."""
+    """A `Turn` of an `AsyncLimiter`: one request of one user, with all the model calls that answer it.
+
+    `async with` settles it on exit. Settling finishes even if the task is cancelled meanwhile.
+    """
 
     _wire: AsyncWire
     _streams: tuple[AsyncStream[Any], ...] = ()
@@ -41,7 +44,11 @@ class AsyncTurn(BaseTurn):
         prompt: object = None,
         kind: str = "reply",
     ) -> AsyncStream[Chunk]:
-        """Pass a provider's stream through unchanged, and record it as one step."""
+        """Pass a provider's stream through unchanged, and record it as one step.
+
+        Read it inside the turn. If it is stopped or has no usage, its cost is estimated from `prompt`, or the
+        turn's prompt, and the text that came.
+        """
         stream = self._meter(partial(AsyncStream, chunks), model, provider, prompt, kind)
         self._streams += (stream,)
         return stream
@@ -101,7 +108,15 @@ class AsyncTurn(BaseTurn):
 
 
 class AsyncLimiter(BaseLimiter[AsyncTurn]):
-    """`Limiter`, awaited. One instance serves all tasks of an event loop. Callbacks may be coroutines."""
+    """A `Limiter` for asyncio, with the same arguments. Await the methods that reach Redis.
+
+        limiter = AsyncLimiter("redis://localhost:6379", [Calendar("day", usd=1)])
+        client = AsyncOpenAI(http_client=limiter.async_http_client())
+        async with limiter.turn("anna"):  # raises LimitExceeded if she has no budget left
+            await client.responses.create(...)
+
+    One instance serves all the tasks of an event loop. Its functions and callbacks may be coroutines.
+    """
 
     _turn_class = AsyncTurn
     _callbacks: TaskCallbacks

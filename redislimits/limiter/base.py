@@ -76,7 +76,22 @@ class BaseLimiter(Generic[TurnType]):
         clock: Callable[[], float] | None = None,
         feed_for: Duration | None = None,
     ) -> None:
-        """`redis` is a URL, `"memory://"` or a redis-py client. Nothing connects until the first call."""
+        """`redis` is a URL, `"memory://"` or a redis-py client. Nothing connects until the first call.
+
+        `windows` are the limits: `Rolling`, `FirstUse`, `Calendar` and `Total`. `budget` and `period` are a
+        shorthand for them, and `turn` limits each turn on its own. No window refuses a caller for whom
+        `exempt(who)` is true.
+
+        `prices` are your own, by model. The `models` that you list must have a price, and with
+        `unpriced="ignore"` one that has none is free.
+
+        `on_threshold` is called when a window reaches one of the `thresholds`, and a reading is a "warning"
+        from `warn_at`. `on_outage="admit"` lets turns run unchecked when Redis does not answer within
+        `timeout` seconds.
+
+        `dedupe_for` is how long a write's id is remembered. `journal_for` and `journal_max` bound each user's
+        history, and `feed_for` turns on the feed of events. `namespace` starts every key.
+        """
         options = Options(
             windows=windows,
             budget=budget,

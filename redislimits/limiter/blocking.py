@@ -27,7 +27,11 @@ from redislimits.policy.who import Id, Scopes, Tags
 
 
 class Turn(BaseTurn):
-    """One request's spend. As a context manager it settles on exit, whatever happened inside."""
+    """One request of one user, with all the model calls that answer it.
+
+    Get one from `limiter.turn()` or `limiter.begin()`. Metered clients add their calls to it, and `record`
+    and `stream` add others. As a context manager it settles on exit, whatever happened inside.
+    """
 
     _wire: SyncWire
     _streams: tuple[Stream[Any], ...] = ()
@@ -41,7 +45,11 @@ class Turn(BaseTurn):
         prompt: object = None,
         kind: str = "reply",
     ) -> Stream[Chunk]:
-        """Pass a provider's stream through unchanged, and record it as one step."""
+        """Pass a provider's stream through unchanged, and record it as one step.
+
+        Read it inside the turn. If it is stopped or has no usage, its cost is estimated from `prompt`, or the
+        turn's prompt, and the text that came.
+        """
         stream = self._meter(partial(Stream, chunks), model, provider, prompt, kind)
         self._streams += (stream,)
         return stream
@@ -98,7 +106,15 @@ class Turn(BaseTurn):
 
 
 class Limiter(BaseLimiter[Turn]):
-    """Keeps turns inside their windows' ceilings. One instance serves all of a process's threads."""
+    """Keeps an application's model calls inside its budgets, through a ledger in Redis.
+
+        limiter = Limiter("redis://localhost:6379", [Calendar("day", usd=1)])
+        client = OpenAI(http_client=limiter.http_client())
+        with limiter.turn("anna"):  # raises LimitExceeded if she has no budget left
+            client.responses.create(...)
+
+    Make one for each process, share it between threads, and `close()` it at shutdown.
+    """
 
     _turn_class = Turn
     _callbacks: ThreadCallbacks

@@ -80,6 +80,7 @@ class Stream(Generic[Chunk]):
         return chunk
 
     def close(self) -> None:
+        """Stop early: record what has come so far, and close the provider's stream."""
         self._end(self._metered, False)
         self._chunks = iter(())
         while self._closers:
@@ -120,6 +121,7 @@ class AsyncStream(Generic[Chunk]):
         return chunk
 
     async def aclose(self) -> None:
+        """Stop early: record what has come so far, and close the provider's stream."""
         self._end(self._metered, False)
         self._closed = True
         while self._closers:

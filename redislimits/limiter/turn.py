@@ -131,7 +131,11 @@ class BaseTurn:
         tool_calls: int | None = None,
         kind: str = "reply",
     ) -> None:
-        """Add one step, with no I/O: a provider's response, a `Usage`, or a flat cost in `usd`."""
+        """Add one step, with no I/O: a provider's response, a `Usage`, or a flat cost in `usd`.
+
+        `model` is the one to price, in place of the one that answered. Tool calls are counted from the
+        response unless you give `tool_calls`, and `kind` is a label for the history and for reports.
+        """
         model, provider = label(model, "model"), label(provider, "provider")
         kind = label(kind, "kind") or "reply"
         tool_calls = None if tool_calls is None else count(tool_calls, "tool_calls")

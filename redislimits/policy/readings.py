@@ -134,7 +134,12 @@ def refusal(policy: Policy, answers: Sequence[Answer], busy: bool) -> LimitExcee
 
 @dataclass(frozen=True)
 class Reading:
-    """One window of one subject. `remaining_*` is the ceiling less what is spent and held."""
+    """Where one window stands for one user, chat or scope.
+
+    `spent_*` includes carried debt, `held_*` is what running turns hold, and `remaining_*` is the ceiling
+    less both. `share` is the largest part of any ceiling that is spent. For an exhausted window, `resets_at`
+    is when it has room again.
+    """
 
     id: str
     scope: str

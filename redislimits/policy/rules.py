@@ -15,7 +15,13 @@ _Count = Annotated[StrictInt, Field(ge=0, le=MAX_CEILING)]
 
 
 class TurnRules(Validated):
-    """What a turn needs in order to start, when it should wrap up, and how long its hold is leased."""
+    """Limits on each turn by itself. Pass them to a limiter as `turn=`.
+
+    A turn starts only if `min_remaining_usd` is left, the user has fewer than `max_concurrent` running, and
+    an output cap of `min_output_tokens` fits. `should_wrap_up` is true at `max_cost_usd` or `max_tool_calls`,
+    and with `overrun="stop"` also once the turn has spent what the budget had left. Its hold is renewed for
+    up to `max_duration`, and outlives a dead process by at most `lease`.
+    """
 
     min_remaining_usd: Annotated[Decimal, parsed_by(lambda value: dollars(value, "min_remaining_usd"))] = ZERO
     max_cost_usd: Annotated[Decimal, parsed_by(lambda value: dollars(value, "max_cost_usd"))] | None = None

@@ -175,7 +175,11 @@ class Timed(Window):
 
 
 class Rolling(Timed):
-    """Counts the charges of the last `duration`. It frees continuously and never resets."""
+    """A limit on the charges of the last `duration`, as in `Rolling("1m", tokens=200_000)`.
+
+    It frees charge by charge, and never resets. Give a ceiling as `usd`, `tokens` or `messages`: a number, or
+    a function of `who`. `scope` is "user" unless you give "chat", "service" or a name of your own.
+    """
 
     kind = "rolling"
 
@@ -188,7 +192,12 @@ class Rolling(Timed):
 
 
 class FirstUse(Timed):
-    """Opens at the first turn or charge, and lapses `duration` later. The next use opens the next."""
+    """A limit on a session that opens with the first turn or charge, as in `FirstUse("5h", usd=2)`.
+
+    It ends `duration` later, and the next use opens another. Give a ceiling as `usd`, `tokens` or `messages`:
+    a number, or a function of `who`. `scope` is "user" unless you give "chat", "service" or a name of your
+    own.
+    """
 
     kind = "first_use"
     _has_next_period = True
@@ -199,10 +208,14 @@ class FirstUse(Timed):
 
 
 class Calendar(Window):
-    """Counts this day, week, month, quarter or year, from local midnight.
+    """A limit on this day, week, month, quarter or year, as in `Calendar("month", usd=20)`.
 
-    `week_starts_on` is 1 for Monday and 7 for Sunday. `anchor` makes billing periods that run from a date,
-    an aware datetime, or what a function of `who` gives: either of those, or None for the plain calendar.
+    Give a ceiling as `usd`, `tokens` or `messages`: a number, or a function of `who`. `scope` is "user"
+    unless you give "chat", "service" or a name of your own.
+
+    Periods start at local midnight. `week_starts_on` is 1 for Monday and 7 for Sunday. `anchor` makes billing
+    periods that run from a date, an aware datetime, or what a function of `who` gives: either of those, or
+    None for the plain calendar.
     """
 
     kind = "calendar"
@@ -238,7 +251,11 @@ class Calendar(Window):
 
 
 class Total(Window):
-    """Counts everything, until it is reset by hand."""
+    """A limit on everything until `reset_window`, as in `Total(usd=2, scope="chat")`.
+
+    Give a ceiling as `usd`, `tokens` or `messages`: a number, or a function of `who`. `scope` is "user"
+    unless you give "chat", "service" or a name of your own.
+    """
 
     kind = "total"
 

@@ -56,22 +56,27 @@ class Usage:
 
     @property
     def input_tokens(self) -> int:
+        """All of the prompt's tokens, with those read from or written to the cache."""
         return self._counts[0]
 
     @property
     def output_tokens(self) -> int:
+        """All of the reply's tokens, with those of its reasoning."""
         return self._counts[1]
 
     @property
     def cache_read_tokens(self) -> int:
+        """The part of the input that was read from the cache."""
         return self._counts[2]
 
     @property
     def cache_write_tokens(self) -> int:
+        """The part of the input that was written to the cache."""
         return self._counts[3]
 
     @property
     def cache_write_1h_tokens(self) -> int:
+        """The part of the cache writes that is kept for an hour."""
         return self._counts[4]
 
     @property

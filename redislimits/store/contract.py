@@ -44,11 +44,18 @@ class StoreReading:
 
 
 class UsageStore(Protocol):
+    """What a store of your own implements: counters that are charged and read, and never refuse."""
+
     def charge(
         self, key: str, tokens: int, at: int, windows: Windows, cost_micro_usd: Cost = OMITTED
-    ) -> None: ...
+    ) -> None:
+        """Add spend to `key` at `at`, in epoch milliseconds. Give all of the key's windows each time.
 
-    def read(self, key: str, windows: Windows, now: int) -> list[StoreReading]: ...
+        If a window has `usd`, `cost_micro_usd` is required. It is None for spend that has no price.
+        """
+
+    def read(self, key: str, windows: Windows, now: int) -> list[StoreReading]:
+        """A reading of each window for `key`, in order, as of `now` in epoch milliseconds."""
 
 
 def resolve_windows(windows: _Given) -> _Given:

@@ -80,6 +80,7 @@ def charge_record(
 
 
 def read_record(record: Record, windows: Windows, now: int) -> list[StoreReading]:
+    """A reading of each window from a record, in order, as of `now` in epoch milliseconds."""
     now, (slots, buckets) = instant(now, "now"), _rows(record)
     readings = []
     for window in resolve_windows(windows):

@@ -68,7 +68,10 @@ class _Store:
 
 
 class RedisStore(_Store):
-    """`redis` is a URL, `"memory://"` or a redis-py client. An outage raises `LedgerUnavailable`."""
+    """Counters that replicas share, for an engine with its own keys, clock and prices.
+
+    `redis` is a URL, `"memory://"` or a redis-py client. An outage raises `LedgerUnavailable`.
+    """
 
     def __init__(self, redis: Any, namespace: str = "rl", *, timeout: float = 1.0) -> None:
         self._wire = SyncWire(redis, _seconds(timeout))
@@ -77,12 +80,18 @@ class RedisStore(_Store):
     def charge(
         self, key: str, tokens: int, at: int, windows: Windows, cost_micro_usd: Cost = OMITTED
     ) -> None:
+        """Add spend to `key` at `at`, in epoch milliseconds. Give all of the key's windows each time.
+
+        If a window has `usd`, `cost_micro_usd` is required. It is None for spend that has no price.
+        """
         self._wire.run(self._charge(key, tokens, at, windows, cost_micro_usd))
 
     def read(self, key: str, windows: Windows, now: int) -> list[StoreReading]:
+        """A reading of each window for `key`, in order, as of `now` in epoch milliseconds."""
         return self._wire.run(self._read(key, windows, now))
 
     def close(self) -> None:
+        """Close the connections that the store opened."""
         self._wire.close()
 
     def __enter__(self) -> Self:
@@ -93,7 +102,7 @@ class RedisStore(_Store):
 
 
 class AsyncRedisStore(_Store):
-    """`RedisStore`, awaited."""
+    """A `RedisStore` for asyncio, with the same arguments. Its methods are awaited."""
 
     def __init__(self, redis: Any, namespace: str = "rl", *, timeout: float = 1.0) -> None:
         self._wire = AsyncWire(redis, _seconds(timeout))
@@ -102,12 +111,18 @@ class AsyncRedisStore(_Store):
     async def charge(
         self, key: str, tokens: int, at: int, windows: Windows, cost_micro_usd: Cost = OMITTED
     ) -> None:
+        """Add spend to `key` at `at`, in epoch milliseconds. Give all of the key's windows each time.
+
+        If a window has `usd`, `cost_micro_usd` is required. It is None for spend that has no price.
+        """
         await self._wire.run(self._charge(key, tokens, at, windows, cost_micro_usd), shield=True)
 
     async def read(self, key: str, windows: Windows, now: int) -> list[StoreReading]:
+        """A reading of each window for `key`, in order, as of `now` in epoch milliseconds."""
         return await self._wire.run(self._read(key, windows, now))
 
     async def close(self) -> None:
+        """Close the connections that the store opened."""
         await self._wire.close()
 
     async def __aenter__(self) -> Self:

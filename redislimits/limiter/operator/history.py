@@ -21,7 +21,11 @@ _FIRST_PAGE = 500
 
 @dataclass(frozen=True)
 class JournalEntry:
-    """One kind, model and provider of one turn or charge."""
+    """A line of a user's history: what one turn or charge spent on one kind, model and provider.
+
+    `estimated` means that the counts are not the provider's own, and `cost_unknown` that `usd` is only a
+    lower bound.
+    """
 
     at: datetime
     id: str
