@@ -11,7 +11,7 @@ import redislimits
 from redislimits import Limiter, LimitExceeded
 from tests.docs.pages import ROOT, blocks, read, run_python, stand_in_provider
 from tests.outages.test_acl import ACL_OF_1_0
-from tests.release.test_api import public_api
+from tests.release.surface import public_api
 
 PAGES = ["README.md", *(f"docs/{page.name}" for page in sorted((ROOT / "docs").glob("*.md")))]
 
