@@ -9,7 +9,7 @@ from typing import Any, Self
 from redislimits.ledger import calls
 from redislimits.ledger.steps import Steps, T
 from redislimits.ledger.wire_async import AsyncWire
-from redislimits.limiter import handover
+from redislimits.limiter import handover, opening, reserving
 from redislimits.limiter.background import Job, TaskWorker
 from redislimits.limiter.base import BaseLimiter
 from redislimits.limiter.callbacks import TaskCallbacks
@@ -69,7 +69,7 @@ class AsyncTurn(BaseTurn):
         On `LimitExceeded` the turn stays open, and its hold is unchanged.
         """
         return await self._wire.run(
-            self._reserve(usd, tokens, model, provider, prompt, max_output_tokens, wait)
+            reserving.reserve(self, usd, tokens, model, provider, prompt, max_output_tokens, wait)
         )
 
     async def checkpoint(self) -> None:
@@ -99,7 +99,7 @@ class AsyncTurn(BaseTurn):
 
     async def __aenter__(self) -> Self:
         self._runtime.keep_working()
-        await self._wire.run(self._admit())
+        await self._wire.run(opening.begin(self))
         self._enter()
         return self
 
@@ -145,7 +145,7 @@ class AsyncLimiter(BaseLimiter[AsyncTurn]):
             reserve_usd=reserve_usd, reserve_tokens=reserve_tokens, message=message, check=check,
             max_output_tokens=max_output_tokens, fallback=fallback, wait=wait, tags=tags,
         )  # fmt: skip
-        await self._run(turn._admit())
+        await self._run(opening.begin(turn))
         return turn
 
     async def resume(self, ticket: str) -> AsyncTurn:

@@ -9,7 +9,7 @@ from typing import Any, Self
 from redislimits.ledger import calls
 from redislimits.ledger.steps import Steps, T
 from redislimits.ledger.wire_sync import SyncWire
-from redislimits.limiter import handover, http
+from redislimits.limiter import handover, http, opening, reserving
 from redislimits.limiter.background import Job, ThreadWorker
 from redislimits.limiter.base import BaseLimiter
 from redislimits.limiter.callbacks import ThreadCallbacks
@@ -69,7 +69,9 @@ class Turn(BaseTurn):
 
         On `LimitExceeded` the turn stays open, and its hold is unchanged.
         """
-        return self._wire.run(self._reserve(usd, tokens, model, provider, prompt, max_output_tokens, wait))
+        return self._wire.run(
+            reserving.reserve(self, usd, tokens, model, provider, prompt, max_output_tokens, wait)
+        )
 
     def checkpoint(self) -> None:
         """Renew the lease, and save the spend so far in case this replica dies."""
@@ -97,7 +99,7 @@ class Turn(BaseTurn):
                     stream.close()
 
     def __enter__(self) -> Self:
-        self._wire.run(self._admit())
+        self._wire.run(opening.begin(self))
         self._enter()
         return self
 
@@ -143,7 +145,7 @@ class Limiter(BaseLimiter[Turn]):
             reserve_usd=reserve_usd, reserve_tokens=reserve_tokens, message=message, check=check,
             max_output_tokens=max_output_tokens, fallback=fallback, wait=wait, tags=tags,
         )  # fmt: skip
-        self._wire.run(turn._admit())
+        self._wire.run(opening.begin(turn))
         return turn
 
     def resume(self, ticket: str) -> Turn:

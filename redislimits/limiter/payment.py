@@ -12,6 +12,8 @@ from redislimits.limiter.callers import Caller
 from redislimits.limiter.charges import write_of
 from redislimits.limiter.current import current_turn
 from redislimits.limiter.model_calls import OpenCall
+from redislimits.limiter.opening import even_out_or_abort, take_hold
+from redislimits.limiter.reserving import raise_hold
 from redislimits.limiter.runtime import Runtime
 from redislimits.limiter.sizing import MOST_OUTPUT, Ask, Cap, size
 from redislimits.limiter.spend import NOTHING, Amounts, Spend
@@ -81,11 +83,11 @@ class Payment:
 
         if is_own:
             recording.calls[:] = [opened]  # already, so that a lapse bills its prompt
-            cap = yield from turn._take_hold(ask)
+            cap = yield from take_hold(turn, ask)
             start(ask.held(cap))
-            yield from turn._even_out_or_abort()
+            yield from even_out_or_abort(turn)
         else:
-            cap = yield from turn._raise_hold(ask, start, opened)
+            cap = yield from raise_hold(turn, ask, start, opened)
         return Permit(cap or 0, is_last)
 
     def _ask(self, call: ModelCall, blank: Spend) -> Ask:

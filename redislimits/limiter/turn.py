@@ -1,4 +1,4 @@
-"""One turn, from admission to settling. The faces only add `await`, or leave it out."""
+"""One turn: its state, its steps and its settling. See also opening.py, reserving.py and handover.py."""
 
 import contextlib
 import enum
@@ -8,28 +8,24 @@ from collections.abc import Callable, Iterator, Sequence
 from decimal import Decimal
 from typing import NamedTuple, Self
 
-from redislimits.errors import LedgerError, LedgerUnavailable, LimitExceeded, RedisLimitsError, TurnClosed
+from redislimits.errors import LedgerError, LedgerUnavailable, RedisLimitsError, TurnClosed
 from redislimits.ledger import calls
 from redislimits.ledger.ledger import new_id
 from redislimits.ledger.steps import Steps, T
 from redislimits.limiter import reading, renewal
-from redislimits.limiter.admission import Admission, abort, admit
 from redislimits.limiter.callers import Caller
 from redislimits.limiter.charges import write_of
 from redislimits.limiter.current import Block
 from redislimits.limiter.engine import observed
 from redislimits.limiter.hold import Hold
-from redislimits.limiter.model_calls import OpenCall
 from redislimits.limiter.provider_errors import was_turned_down
 from redislimits.limiter.recording import Recording
 from redislimits.limiter.runtime import Runtime
-from redislimits.limiter.sizing import Ask, Cap, checked_amounts, checked_cap, size
+from redislimits.limiter.sizing import Cap
 from redislimits.limiter.spend import NOTHING, Amounts, Spend, label
 from redislimits.limiter.stream import Metered
-from redislimits.limiter.waiting import checked_wait
 from redislimits.metering.refusals import refusal_behind
 from redislimits.policy.amounts import Money, count, from_micro, to_micro
-from redislimits.policy.durations import Duration
 from redislimits.policy.readings import Spending
 from redislimits.pricing import estimate_tokens
 
@@ -160,78 +156,14 @@ class BaseTurn:
         with self._lock:
             return self._recording.so_far()
 
-    # Admission
-
     def _enter(self) -> None:
         self._blocks += (Block(self._runtime, self),)
 
-    def _admit(self) -> Steps[None]:
-        if self._state is State.NEW:
-            yield from self._observed(self._admit_any, self._terms.wait)
-        self._require_open()
+    # What opening, reserving and resuming share
 
     def _observed(self, attempt: Callable[[], Steps[T]], wait: float | None) -> Steps[T]:
         steps = self._runtime.waiters.patiently(self._caller, attempt, wait) if wait else attempt()
         return observed(self._engine.observer, steps) if self._engine.observer else steps
-
-    def _admit_any(self) -> Steps[None]:
-        """Tries each model in turn, for as long as it is a window that refuses."""
-        terms, refusals = self._terms, []
-        first, prompt_tokens = self._recording.spend, terms.prompt_tokens if terms.cap else 0
-        choices = []
-        for model in terms.models:  # all are sized first, so that one with no price shows at once
-            spend = first if model == first.model else self._engine.spend(model, first.seller(model, None))
-            choices.append(
-                (spend, size(self._engine, terms.reserve, model, spend.provider, prompt_tokens, terms.cap))
-            )
-        for self._recording.spend, ask in choices:
-            try:
-                self.max_output_tokens = cap = yield from self._take_hold(ask)
-            except LimitExceeded as refusal:
-                refusals.append(refusal)
-                if refusal.window_id is None:
-                    break
-            else:
-                self._hold.keep(ask, ask.held(cap))
-                return (yield from self._even_out_or_abort())
-            finally:
-                if self._state is State.NEW:
-                    self._recording.spend = first
-        raise min(refusals, key=lambda each: (each.window_id is not None, each.retry_after or float("inf")))
-
-    def _take_hold(self, ask: Ask) -> Steps[int | None]:
-        """Opens the turn, and returns the output cap that it was granted."""
-        engine, cap = self._engine, ask.most
-        if engine.policy.windows:
-            try:
-                yield from engine.look_up_ceilings(self._caller)
-            except Exception:
-                if self._terms.check:
-                    raise
-            try:
-                admission = yield from admit(
-                    self._runtime, self._caller, ask.windows, self._hold.admit(self.id, ask)
-                )
-            except BaseException as error:
-                self.id = new_id()  # the old id may be aborted, which bars any later write under it
-                if not (isinstance(error, LedgerUnavailable | TurnClosed) and self._runs_in_outage):
-                    raise
-                self.degraded, self._hold.began = True, engine.ledger.now()
-            else:
-                cap = self._open(admission)
-        self._state = State.OPEN
-        if engine.observer:
-            engine.observer.admitted(self.degraded)
-        return cap
-
-    def _open(self, admission: Admission) -> int | None:
-        left = admission.dollars_left
-        if left is not None and self._terms.check and self._engine.policy.rules.overrun == "stop":
-            self._ceiling = left if self._ceiling is None else min(left, self._ceiling)
-        self._ledger_unknown, self._hold.began = admission.cost_unknown, admission.began
-        self._hold.holds_too_much, self._hold.lacks_spend = admission.holds_too_much, admission.lacks_spend
-        self._watch(admission.began)
-        return admission.cap
 
     def _watch(self, since: int) -> None:
         self._renewed_since, self._hold.is_held = since, True
@@ -247,16 +179,6 @@ class BaseTurn:
             yield from self._checkpoint()
         elif self._hold.lacks_spend:
             self._runtime.renewer.watch(self, at_once=True)
-
-    def _even_out_or_abort(self) -> Steps[None]:
-        """Ends an admission. If that is cut short, the caller never gets the turn, and cannot settle it."""
-        try:
-            yield from self._even_out()
-        except BaseException:
-            self._runtime.renewer.release(self)
-            self._runtime.backlog.defer(abort(self._engine, self._caller, self._hold.windows, self.id))
-            self._state, self.id = State.NEW, new_id()
-            raise
 
     # Steps
 
@@ -276,57 +198,6 @@ class BaseTurn:
     def _end_stream(self, metered: Metered, finished: bool) -> None:
         with self._lock:
             self._recording.end_stream(metered, finished)
-
-    def _reserve(
-        self,
-        usd: Money,
-        tokens: int,
-        model: str | None,
-        provider: str | None,
-        prompt: object,
-        max_output_tokens: int | None,
-        wait: Duration | None,
-    ) -> Steps[int | None]:
-        spend, seconds = self._recording.spend, checked_wait(wait)
-        model = label(model, "model") or spend.model
-        provider, cap = (
-            spend.seller(model, label(provider, "provider")),
-            checked_cap(self._engine, max_output_tokens),
-        )
-        ask = size(self._engine, checked_amounts(usd, tokens), model, provider, estimate_tokens(prompt), cap)
-
-        def keep(held: Amounts) -> None:
-            self._hold.keep(ask, held, on_top=True)
-            spend.asked = model
-
-        return self._observed(lambda: self._raise_hold(ask, keep), seconds)
-
-    def _raise_hold(
-        self, ask: Ask, granted: Callable[[Amounts], None], call: OpenCall | None = None
-    ) -> Steps[int | None]:
-        """`granted` is told what is now held for this step, before the turn's next reservation is made."""
-        with self._hold.in_line() as wait_in_line:
-            yield from wait_in_line
-            self._require_open()
-            cap = ask.most
-            if self._engine.policy.windows:
-                try:
-                    cap = (yield from self._hold.raise_by(self.id, ask, call)).cap
-                except LimitExceeded:
-                    yield from self._even_out()
-                    raise
-                except LedgerUnavailable:
-                    if not self._runs_in_outage:
-                        raise
-                    self.degraded = True
-                else:
-                    if not self._hold.is_held:
-                        self._watch(self._hold.began)
-            with self._lock:
-                self._require_open()
-                granted(ask.held(cap))
-        yield from self._even_out()
-        return cap
 
     # Renewal
 
