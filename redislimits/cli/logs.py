@@ -52,14 +52,14 @@ def _pricing(policy: Policy, today: Pricer) -> Pricing:
 
 def _doubts(log: Log, policy: Policy) -> Iterator[str]:
     if log.without_user and "user" in policy.scopes:
-        yield f"{log.without_user:,} rows name no user, and count as the anonymous one"
+        yield f"rows that name no user, and count as the anonymous one: {log.without_user:,}"
     for scope in policy.scopes:
         if scope not in ("user", "service", *log.scopes):
             yield f"no row names its {scope}, so the windows of that scope count nothing"
     if log.without_price:
-        yield f"{log.without_price:,} rows have no known price, so the dollars are too low"
+        yield f"rows that have no known price, so the dollars are too low: {log.without_price:,}"
     if log.without_tokens and any("tokens" in window.ceilings for window in policy.windows):
-        yield f"{log.without_tokens:,} rows have no tokens, so token ceilings do not count them"
+        yield f"rows that have no tokens, so token ceilings do not count them: {log.without_tokens:,}"
 
 
 @dataclass(frozen=True)

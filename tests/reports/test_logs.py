@@ -119,7 +119,7 @@ def test_amounts(read, cells, micro):
 
 def test_a_row_with_no_dollars_is_priced_and_flagged(read):
     assert read("at,usd,input_tokens,output_tokens\n2026-10-07,n/a,2,", model="m")[0].usd_micro == 2
-    assert read.notes == ["1 rows have nothing under usd, and were priced by their tokens"]
+    assert read.notes == ["rows that have nothing under usd, and were priced by their tokens: 1"]
 
 
 def test_other_names_and_a_missing_model(read):
@@ -134,7 +134,7 @@ def test_rows_that_are_alike_all_count_unless_they_share_an_id(read):
     assert len({row.id for row in read("at,usd\n" + "2026-10-07,1\n" * 3)}) == 3
     rows = read("at,usd,id,user\n2026-10-07,1,a,anna\n2026-10-08,1,a,anna\n2026-10-07,1,a,ben")
     assert [row.user_id for row in rows] == ["anna", "ben"]
-    assert "left out 1 rows that repeat" in read.notes[0]
+    assert read.notes[0] == "rows left out for repeating the id and usage of an earlier one: 1"
     assert len(read("at,usd,id\n2026-10-07,1,a\n2026-10-07,2,a", columns={"id": ""})) == 2
 
 

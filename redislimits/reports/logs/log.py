@@ -117,4 +117,4 @@ class Log:
                         "to count both, give --column id=",
                     )
         if repeated:
-            self.notes.append(f"left out {repeated:,} rows that repeat the id and usage of an earlier one")
+            self.notes.append(f"rows left out for repeating the id and usage of an earlier one: {repeated:,}")

@@ -181,6 +181,6 @@ class UsageRows:
                 "repeats or skips, and were read by the clock before the change"
             )
         if self._blank_usd:
-            yield f"{self._blank_usd:,} rows have nothing under usd, and were priced by their tokens"
+            yield f"rows that have nothing under usd, and were priced by their tokens: {self._blank_usd:,}"
         if self._unused:
             yield f"these columns were not used: {', '.join(self._unused)[:300]}"
