@@ -139,7 +139,10 @@ class Limiter(BaseLimiter[Turn]):
         wait: Duration | None = None,
         tags: Tags | None = None,
     ) -> Turn:
-        """Admit a turn now, or raise `LimitExceeded`. It takes what `turn` does, and must be settled."""
+        """Admit a turn now, or raise `LimitExceeded`. It takes what `turn` does, and must be settled.
+
+        Metered clients bill it only inside `with turn:` or `with turn.activate():`.
+        """
         turn = self.turn(
             user, chat, scopes=scopes, model=model, provider=provider, prompt=prompt,
             reserve_usd=reserve_usd, reserve_tokens=reserve_tokens, message=message, check=check,
