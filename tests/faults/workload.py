@@ -54,7 +54,10 @@ def connect(face, target, timeout):
     if isinstance(target, str):
         return target
     library = redis if face == "sync" else redis.asyncio
-    timeouts = {"socket_timeout": timeout, "socket_connect_timeout": timeout}
+    # An asyncio client's own timeouts would take a starved event loop for an outage. The limiter's do not.
+    timeouts = dict.fromkeys(
+        ("socket_timeout", "socket_connect_timeout"), timeout if face == "sync" else None
+    )
     if "url" in target:
         return getattr(library, target["client"]).from_url(target["url"], **timeouts)
     return library.Sentinel([tuple(target["sentinel"])], **timeouts).master_for(target["service"])
