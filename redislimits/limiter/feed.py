@@ -17,7 +17,7 @@ from redislimits.limiter.engine import Engine, regrouped
 from redislimits.limiter.events import Event, read_event
 from redislimits.limiter.waiting import checked_wait
 from redislimits.policy.amounts import count
-from redislimits.policy.durations import MILLISECOND, Duration, duration
+from redislimits.policy.durations import MILLISECOND, Duration, milliseconds
 from redislimits.policy.who import identifier
 
 log = logging.getLogger("redislimits")
@@ -68,7 +68,7 @@ class Feed:
         name, patience = identifier(name, "group"), checked_wait(wait) or 0
         if not count(limit, "limit", _MOST_EVENTS):
             raise ValueError("limit must be at least 1")
-        after, deadline = duration(redeliver_after, "redeliver_after") // MILLISECOND, monotonic() + patience
+        after, deadline = milliseconds(redeliver_after, "redeliver_after"), monotonic() + patience
         group = self._groups.setdefault(name, _Group(name))
         if not group.has_joined:
             yield from regrouped(lambda: self._join(group, after))

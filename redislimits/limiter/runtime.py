@@ -19,7 +19,7 @@ class Runtime:
         self.backlog, self.renewer = Backlog(engine, worker), Renewer(engine, worker)
         self.booker = Booker(engine, self.backlog)
         self.metered = MeteredResponses()
-        self.waiters = Waiters(engine.ledger.now)
+        self.waiters = Waiters(engine.ledger.now, engine.policy.options.clock is not None)
 
     def keep_working(self) -> None:
         """Background tasks end with their event loop, so each call starts them again if there is work."""

@@ -55,6 +55,13 @@ def duration(value: object, name: str = "duration") -> timedelta:
     return int(length) * MILLISECOND
 
 
+def milliseconds(value: object, name: str) -> int:
+    """For a call's argument, which may be the time left until a deadline: a timedelta is rounded up."""
+    if isinstance(value, timedelta) and timedelta(0) < value < _LONGEST * MILLISECOND:
+        return -(-value // MILLISECOND)
+    return duration(value, name) // MILLISECOND
+
+
 def short_form(value: Duration) -> str:
     """Text keeps the units it was written in: "5 Hours" is "5h", and "60s" stays "60s"."""
     if isinstance(value, str):

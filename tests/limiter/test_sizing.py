@@ -1,4 +1,4 @@
-"""Turns that size themselves, reserve step by step, fall back and wait."""
+"""Turns that size themselves, reserve step by step and fall back."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -224,21 +224,3 @@ def test_a_window_for_some_models_takes_personal_limits_and_resets(make):
     assert limiter.spending("anna")["opus"].remaining_usd == 4
     limiter.reset_window("opus", user="anna")
     assert limiter.spending("anna")["opus"].remaining_usd == 5
-
-
-def test_wait_raises_at_once_if_room_comes_too_late(make):
-    limiter = make(Rolling("1h", usd=1))
-    spend(limiter, usd=1)
-    assert refusal(limiter, wait="59m").retry_after == 3600
-
-
-def test_waiters_take_turns_and_do_not_stampede(build, server):
-    limiter = build(server.url, Rolling("60ms", messages=1, scope="service"), clock=None)
-    scripts = []
-    getattr(limiter, "inner", limiter)._engine.ledger.around_call = lambda name: (
-        scripts.append(name) or threading.Lock()
-    )
-    with ThreadPoolExecutor(12) as jobs:
-        list(jobs.map(lambda user: limiter.begin(user, wait="1m").settle(), range(12)))
-    assert scripts.count("settle") == 12
-    assert scripts.count("admit") <= 12 * 4

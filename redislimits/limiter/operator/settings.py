@@ -15,7 +15,7 @@ from redislimits.limiter.engine import Engine, regrouped
 from redislimits.limiter.operator.changes import change
 from redislimits.policy import amounts
 from redislimits.policy.calendar import to_datetime, to_instant
-from redislimits.policy.durations import MILLISECOND, Duration, duration
+from redislimits.policy.durations import Duration, milliseconds
 from redislimits.policy.policy import Policy, Spec
 from redislimits.policy.readings import moment
 from redislimits.policy.validation import suggestion
@@ -132,7 +132,7 @@ def stored_settings(engine: Engine, subject_key: str) -> Steps[calls.Settings]:
 
 def _end(engine: Engine, subject_key: str, until: Until) -> Steps[int]:
     """A duration runs from Redis's time, of which the client may have no idea yet."""
-    length = duration(until, "until") // MILLISECOND if isinstance(until, str | timedelta) else None
+    length = milliseconds(until, "until") if isinstance(until, str | timedelta) else None
     end = to_instant(until, "until") if length is None else 0
     now = (yield from stored_settings(engine, subject_key)).now
     if length is None and end <= now:
