@@ -12,6 +12,7 @@ from redislimits.policy.durations import DAY, MILLISECOND
 Anchor: TypeAlias = date | datetime
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_LAST = datetime.max.replace(tzinfo=UTC)
 _DAYS = {"day": 1, "week": 7}
 _MONTHS = {"month": 1, "quarter": 3, "year": 12}
 _MEAN_MONTH = 146_097 * DAY // 4800
@@ -28,6 +29,8 @@ def to_instant(value: object, name: str) -> int:
         raise TypeError(f"{name} must be a datetime with a time zone, got {type(value).__name__}")
     if value.utcoffset() is None:
         raise ValueError(f"{name} {value} has no time zone: add one, such as tzinfo=UTC")
+    if value > _LAST:  # it could be stored, but never read back
+        raise ValueError(f"{name} {value} is too far ahead: it must be before the year 10000 in UTC")
     return (value - _EPOCH) // MILLISECOND
 
 

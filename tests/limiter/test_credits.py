@@ -224,3 +224,10 @@ def test_a_bad_grant_names_the_fix_and_writes_nothing(make, backend, keywords, m
 def test_a_forbidden_mix_names_the_fix(build, mistake, message):
     with pytest.raises(ConfigError, match=message):
         mistake(lambda *windows: build("memory://", *windows))
+
+
+def test_an_expiry_past_the_calendars_end_is_refused_before_it_is_stored(build):
+    limiter = build("memory://", Total(usd=0, credits=True))
+    with pytest.raises(ValueError, match="too far ahead"):
+        limiter.grant(1, id="never", user="anna", expires_at=datetime.fromisoformat("9999-12-31T23:59-05:00"))
+    assert limiter.grants("anna") == []
