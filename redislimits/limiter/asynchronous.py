@@ -68,12 +68,14 @@ class AsyncTurn(BaseTurn):
 
         On `LimitExceeded` the turn stays open, and its hold is unchanged.
         """
+        self._runtime.keep_working()
         return await self._wire.run(
             reserving.reserve(self, usd, tokens, model, provider, prompt, max_output_tokens, wait)
         )
 
     async def checkpoint(self) -> None:
         """Renew the lease, and save the spend so far in case this replica dies."""
+        self._runtime.keep_working()
         await self._wire.run(self._checkpoint())
 
     async def detach(self, lease: Duration = "10m") -> str:

@@ -19,6 +19,9 @@ class Block:
         self.has_ended = True
         if _innermost() is self:
             _blocks.set(self.outer)
+        # It hides these for good, and tasks that each start the next would keep every turn alive.
+        while self.outer and self.outer.owner is self.owner:
+            self.outer = self.outer.outer
 
 
 _blocks: ContextVar[Block | None] = ContextVar("redislimits_turn", default=None)
