@@ -212,7 +212,7 @@ class BaseLimiter(Generic[TurnType]):
     ) -> Steps[Spending]:
         engine = self._engine
         caller, model = Caller(engine.policy, user, chat, scopes, spends=False), label(model, "model")
-        if not engine.policy.windows:
+        if not engine.policy.keeps_books:
             return Spending(engine.policy, ())
         yield from engine.look_up_ceilings(caller)
         return (yield from reading.spending(engine, caller, engine.model_windows.of(model)))

@@ -58,7 +58,7 @@ def charge(
             raise ValueError(
                 f"at must be in the past and after 1970, got {at}: leave it out for spend of now"
             )
-    if not engine.policy.windows:
+    if not engine.policy.keeps_books:
         return Spending(engine.policy, ())
     with contextlib.suppress(Exception):  # it is logged, and spend is booked all the same
         yield from engine.look_up_ceilings(caller)

@@ -15,7 +15,7 @@ from redislimits.limiter.runtime import Runtime
 from redislimits.limiter.tickets import Ticket, read_ticket
 from redislimits.limiter.turn import BaseTurn, State, Terms
 from redislimits.limiter.writes import Write
-from redislimits.policy.durations import MILLISECOND, Duration, duration
+from redislimits.policy.durations import Duration, milliseconds
 
 TurnType = TypeVar("TurnType", bound=BaseTurn)
 
@@ -24,7 +24,7 @@ _OTHERS = ""  # in a ticket's reservations, all windows but those for some model
 
 def detach(turn: BaseTurn, lease: Duration) -> Steps[str]:
     engine, caller, hold, recording = turn._engine, turn._caller, turn._hold, turn._recording
-    milliseconds, nonce = duration(lease, "lease") // MILLISECOND, new_id()
+    length, nonce = milliseconds(lease, "lease"), new_id()
     with turn._lock:
         turn._require_open()
         if recording.streams or recording.calls:
@@ -33,7 +33,7 @@ def detach(turn: BaseTurn, lease: Duration) -> Steps[str]:
             )
         request, for_models = hold.checkpoint(turn.id, recording.spend)  # time in the queue bills no estimate
         turn._state = State.DETACHED
-    request["ticket"], request["lease"] = nonce, milliseconds
+    request["ticket"], request["lease"] = nonce, length
 
     def leave() -> Steps[None]:
         for partition in reversed(engine.partitions(caller, for_models)):
@@ -42,7 +42,7 @@ def detach(turn: BaseTurn, lease: Duration) -> Steps[str]:
                 raise TurnClosed("the ledger has this turn as ended")
             engine.announce(caller, partition, reply.crossings)
 
-    if engine.policy.windows:
+    if engine.policy.keeps_books:
         try:
             yield from regrouped(leave)
         except BaseException:
@@ -74,6 +74,8 @@ def _ticket(turn: BaseTurn, nonce: str) -> Ticket:
         began=hold.began,
         serial=hold.serial,
         cost_ceiling=turn._ceiling,
+        degraded=turn.degraded,
+        ledger_unknown=turn._ledger_unknown,
         tool_calls=recording.tool_calls,
         unread=recording.unread,
         made_calls=recording.made_calls,
@@ -102,6 +104,7 @@ def _rebuilt(
         ticket.max_output_tokens,
         ticket.cost_ceiling,
     )
+    turn.degraded, turn._ledger_unknown = ticket.degraded, ticket.ledger_unknown
     hold, recording = turn._hold, turn._recording
     hold.began, hold.serial, hold.reserved = ticket.began, ticket.serial, ticket.reserved.pop(_OTHERS)
     hold.reserved_in = ticket.reserved
@@ -118,8 +121,8 @@ def resume(
 ) -> Steps[TurnType]:
     engine, ticket = runtime.engine, read_ticket(text)
     turn = _rebuilt(runtime, make, ticket)
-    if engine.policy.windows:
-        yield from engine.look_up_ceilings(turn._caller)
+    if engine.policy.keeps_books:
+        yield from turn._look_up_ceilings()
         yield from turn._observed(lambda: _take_over(turn, ticket), None)
         turn._watch(engine.ledger.now())
     turn._state = State.OPEN

@@ -5,7 +5,6 @@ import threading
 from collections.abc import Iterator
 from typing import Any, cast
 
-from redislimits.errors import LimitExceeded
 from redislimits.ledger import calls
 from redislimits.ledger.plans import Partition
 from redislimits.ledger.steps import Signal, Steps, Wait
@@ -30,6 +29,7 @@ class Hold:
     serial = 0  # of the last request, so that the ledger can tell one that was delayed
     is_held = False  # unless the turn has only run through an outage
     holds_too_much = lacks_spend = False  # on some hash slots, until the next checkpoint
+    is_asking = False  # a reservation may be in the ledger that is not yet noted here
     reserved = NOTHING
     _unwanted: frozenset[str] = frozenset()  # windows that may hold for a reservation that failed
     _last_in_line: Signal | None = None
@@ -113,9 +113,11 @@ class Hold:
             request["shares"] = {
                 each: share(each) if each in wanted else {"release": True} for each in for_models
             }
-        if self._last_in_line and not self.holds_too_much:
+        if self.is_asking:
             request["keep"] = True
-        self.holds_too_much = self.lacks_spend = False
+        else:
+            self.holds_too_much = False
+        self.lacks_spend = False
         return Checkpoint(request, for_models)
 
     @contextlib.contextmanager
@@ -163,12 +165,12 @@ class Hold:
             admission = yield from ask_all(
                 self._runtime, self._caller, ask.windows, calls.RESERVE, request, touched.extend
             )
-        except BaseException as error:
+        except BaseException:
             if touched:
                 self._unwanted |= ask.windows
-                self.holds_too_much = isinstance(error, LimitExceeded)
+                self.holds_too_much = True
             raise
-        self.holds_too_much = admission.holds_too_much
+        self.holds_too_much |= admission.holds_too_much
         return admission
 
 

@@ -46,12 +46,8 @@ def _admit_any(turn: BaseTurn) -> Steps[None]:
 def take_hold(turn: BaseTurn, ask: Ask) -> Steps[int | None]:
     """Opens the turn, and returns the output cap that it was granted."""
     engine, cap = turn._engine, ask.most
-    if engine.policy.windows:
-        try:
-            yield from engine.look_up_ceilings(turn._caller)
-        except Exception:
-            if turn._terms.check:
-                raise
+    if engine.policy.keeps_books:
+        yield from turn._look_up_ceilings()
         try:
             admission = yield from admit(
                 turn._runtime, turn._caller, ask.windows, turn._hold.admit(turn.id, ask)

@@ -114,7 +114,7 @@ class Payment:
             excess = turn._recording.end_call(call, outcome)
         if turn is not self._current:
             return _calmly(partial(turn._exit, None)) if turn._state is State.OPEN else None
-        if excess and excess.steps and self._engine.policy.windows:
+        if excess and excess.steps and self._engine.policy.keeps_books:
             return _calmly(partial(self._book_excess, excess))
         return None
 

@@ -32,6 +32,8 @@ class Ticket(NamedTuple):
     began: int
     serial: int
     cost_ceiling: int | None
+    degraded: bool
+    ledger_unknown: bool  # one of its dollar windows was only a lower bound
     tool_calls: int
     unread: Amounts | None
     made_calls: bool

@@ -165,6 +165,13 @@ class BaseTurn:
         steps = self._runtime.waiters.patiently(self._caller, attempt, wait) if wait else attempt()
         return observed(self._engine.observer, steps) if self._engine.observer else steps
 
+    def _look_up_ceilings(self) -> Steps[None]:
+        try:
+            yield from self._engine.look_up_ceilings(self._caller)
+        except Exception:  # which is logged
+            if self._terms.check:
+                raise
+
     def _watch(self, since: int) -> None:
         self._renewed_since, self._hold.is_held = since, True
         self._runtime.renewer.watch(self)
@@ -262,7 +269,7 @@ class BaseTurn:
     def _book(self, operation: calls.Operation[calls.Book, calls.Booked], quiet: bool) -> Steps[None]:
         engine, caller, spend = self._engine, self._caller, self._recording.spend
         self._runtime.renewer.release(self)
-        if not engine.policy.windows:
+        if not engine.policy.keeps_books:
             self._result = Spending(engine.policy, ())
             return
         request = caller.request(self.id)

@@ -118,6 +118,7 @@ class Policy:
         self.options = options
         self.rules = options.turn or TurnRules()
         self.windows = tuple(_spec(window, options.time_zone) for window in declared)
+        self.keeps_books = bool(self.windows or options.feed_for)  # or else turns and charges need no Redis
         self.by_id: dict[str, Spec] = {}
         for window in self.windows:
             if self.by_id.setdefault(window.id, window) is not window:

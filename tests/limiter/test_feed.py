@@ -201,3 +201,12 @@ def test_a_batch_never_takes_its_own_events_again(build, server):
     first, again = (list(limiter.events("books", redeliver_after="1ms")) for _ in range(2))
     assert len({event.id for event in first}) == len(first) == 600
     assert len({event.id for event in again}) == len(again) > 0
+
+
+def test_a_limiter_with_no_windows_still_feeds_its_spend(make):
+    limiter = make(feed_for="1d")
+    with limiter.turn("anna", model="m") as turn:
+        turn.reserve(5)
+        turn.record(usd=1)
+    assert limiter.charge(usd=2, user="anna").windows == limiter.spending("anna").windows == []
+    assert [event.data["usd"] for event in limiter.events("reports")] == [1, 2]

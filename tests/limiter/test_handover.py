@@ -110,3 +110,15 @@ def test_what_cannot_be_handed_over(build):
     with pytest.raises(ValueError, match="namespace"):
         build("memory://", *WINDOWS, namespace="another").resume(ticket)
     limiter.resume(f" {ticket}\n").settle()
+
+
+def test_an_unchecked_turn_is_resumed_though_its_ceiling_cannot_be_looked_up(build):
+    limiter = build("memory://", Total(usd=lambda who: 1 / 0))
+    limiter.resume(limiter.begin("anna", check=False).detach()).cancel()
+
+
+def test_a_resumed_turn_knows_that_its_window_is_a_lower_bound(build):
+    limiter = build("memory://", *WINDOWS)
+    limiter.begin("anna").settle()  # with nothing to go by
+    turn = limiter.begin("anna")
+    assert turn.cost_unknown and limiter.resume(turn.detach()).cost_unknown
