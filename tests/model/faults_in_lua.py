@@ -31,7 +31,7 @@ MUTATIONS = {
     "windows: a turn is booked when it ends": (LIMITER, "crossed_reset and state.reset_at or began", "at"),
     "windows: spend goes to an ended period": (
         LIMITER,
-        "if not is_late(state, moment, now) then",
+        "if not (late or covers(state, window, moment, now)) then",
         "if not state.starts then",
     ),
     "windows: a rolling reset keeps the tokens": (LIMITER, "base_tokens = head.tokens", "base_tokens = 0"),
@@ -40,7 +40,7 @@ MUTATIONS = {
         "if base and base.base_usd and head.member then",
         "if false then",
     ),
-    "windows: thresholds are overlooked": (LIMITER, "used / limit >= lowest", "used / limit >= 1 / 0"),
+    "windows: thresholds are overlooked": (LIMITER, "nil, call.plan.thresholds[1] + 0,", "nil, 1e300,"),
     "holds: a lone lease lapses 1 ms late": (LIMITER, "ends + 0 <= now", "ends + 0 < now"),
     "holds: a lapsed lease is overlooked": (LIMITER, "self.due = due[1] and due", "self.due = nil"),
     "holds: they do not count at admission": (
@@ -55,7 +55,7 @@ MUTATIONS = {
     ),
     "holds: a late settle is charged in full": (
         LIMITER,
-        'require("lib.entries").beyond(spend, hold.billed)',
+        'require("lib.holds.billed").beyond(hold.billed, spend)',
         "spend",
     ),
     "turns: a charge's receipt is skipped": (LIMITER, "    receipts.add(call, note)\n", ""),
@@ -127,12 +127,12 @@ MUTATIONS = {
     ),
     "sizing: a cap's price is rounded down": (
         FEATURES,
-        "math.ceil(cap * output.price",
-        "math.floor(cap * output.price",
+        "math.ceil(cap * asked.price",
+        "math.floor(cap * asked.price",
     ),
     "sizing: a cap ignores token ceilings": (
         FEATURES,
-        "math.min(cap, math.floor(tokens / output.choices))",
+        "math.min(cap, math.floor(tokens / asked.choices))",
         "cap",
     ),
     "sizing: a cap has no floor": (FEATURES, "output and output.least)", "output and 1)"),
