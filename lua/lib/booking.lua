@@ -82,9 +82,14 @@ function booking.backfill(call, subject, hold, charge)
     kinds[window.kind].backfill(subject, window, part, window.credits and at or hold.began, now)
   end
   if spec.width and at > now - spec.width and usd + tokens + unknown > 0 then
-    local whole = amounts(0)
+    local whole, before = amounts(0), subject.log.head
     whole.credit = spec.credits_logged and credit
     kinds.rolling.add(subject, spec.width, whole, at, now)
+    for _, window in ipairs(subject.windows) do -- it may be dated later, within one that does not cover it
+      if kinds[window.kind].exclude and at <= now - window.width then
+        kinds[window.kind].exclude(subject, window, before, now)
+      end
+    end
   end
   booking.record(call, subject, hold, charge)
 end

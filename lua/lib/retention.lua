@@ -20,6 +20,13 @@ local function awaits_turns(state)
   return state.limit_usd or state.limit_tokens or (state.reset_at and not state.ends)
 end
 
+-- An anchor that has moved may make a period outlast its stored end.
+local function goes_on(subject, name, state, now)
+  local windows = require("lib.windows")
+  local window = windows.named(subject, name)
+  return window and windows.kinds[window.kind].covers(state, window, now, now)
+end
+
 -- Drops ended periods that nothing refers to, such as those of a window that was removed.
 -- If any of the rest must outlive the hash's expiry, returns for how many ms: -1 is for good.
 function retention.tidy(subject, now)
@@ -30,7 +37,8 @@ function retention.tidy(subject, now)
       lasting = true
     elseif open then
       awaited = awaited or (name ~= "log" and awaits_turns(group))
-    elseif group.ends and group.ends + server.SLACK < now and not subject.turns_are_open then
+    elseif group.ends and group.ends + server.SLACK < now and not subject.turns_are_open
+      and not goes_on(subject, name, group, now) then
       counters.replace(subject.hash, name, nil)
     end
   end

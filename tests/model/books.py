@@ -159,6 +159,11 @@ class Books:
             self.tally[f"past spend: {'in' if covers else 'outside'} a period"] += window.kind != "rolling"
             if covers:
                 meter.book(charge, meter.place(self.now), self.ceilings(window, caller, plan), self.now)
+            elif window.kind == "rolling":
+                self.tally["past spend: dated within a narrower window"] += (
+                    charge.at > self.now - window.width
+                )
+                meter.skip(charge, self.now)
         subject.books.append(Booking(at, caller, spend.usd, spend.tokens, 0))
 
     def due_in(self, subject):

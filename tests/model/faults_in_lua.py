@@ -29,8 +29,13 @@ MUTATIONS = {
     "windows: the carry is dropped": (LIMITER, "positive(handed_on(closed, unit)), old", "nil, old"),
     "windows: idle periods pay no debt": (LIMITER, "closed.idle = idle", "closed.idle = 0"),
     "windows: a turn is booked when it ends": (LIMITER, "crossed_reset and state.reset_at or began", "at"),
-    "windows: spend goes to an ended period": (
+    "windows: an ended period is read as the current one": (
         LIMITER,
+        "if not (as_stored or covers(state, window, now, now)) then",
+        "if not (as_stored or state.starts) then",
+    ),
+    "windows: spend goes to an ended period": (
+        FEATURES,
         "if not (late or covers(state, window, moment, now)) then",
         "if not state.starts then",
     ),

@@ -320,3 +320,25 @@ def test_a_step_of_a_turn_with_no_model_is_priced_as_its_reserve_said_even_after
     turn.record(Usage(3, 4))
     reading = turn.settle()["m"]
     assert (reading.spent_usd, reading.cost_unknown) == (Decimal("0.000007"), False)
+
+
+def test_past_spend_stays_out_of_a_narrower_rolling_window_that_has_a_newer_charge(make, clock):
+    limiter = make(Rolling("1h", usd=5), Rolling("7d", usd=500))
+    limiter.charge(usd=1, user="anna")
+    spending = limiter.charge(usd=100, user="anna", at=datetime(2025, 12, 29, tzinfo=UTC))
+    assert [reading.spent_usd for reading in spending] == [1, 101]
+    clock.advance("30m")
+    assert [reading.spent_usd for reading in limiter.charge(usd=2, user="anna")] == [3, 103]
+    clock.advance("30m")
+    assert [reading.spent_usd for reading in limiter.spending("anna")] == [2, 103]
+
+
+def test_a_period_that_an_anchor_has_lengthened_keeps_its_spend_past_its_stored_end(make, clock):
+    anchors = {"anna": date(2026, 1, 1)}
+    limiter = make(Calendar("month", usd=50, anchor=lambda who: anchors[who.user]), Total(usd=500))
+    limiter.charge(usd=10, user="anna")
+    anchors["anna"] = date(2025, 12, 5)
+    limiter.charge(usd=1, user="anna")
+    anchors["anna"] = date(2025, 12, 25)
+    clock.advance("10d")
+    assert [limiter.spending("anna")["month"].spent_usd for _ in range(2)] == [11, 11]

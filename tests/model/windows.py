@@ -1,6 +1,7 @@
 """One window of one subject, the slow way: every charge is kept, and summed on every read."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass, field
 from datetime import date
 
@@ -54,7 +55,8 @@ def total(charges, unit):
 
 class RollingMeter:
     def __init__(self, window):
-        self.window, self.charges = window, []
+        self.window = window
+        self.reset(None)
 
     def arrive(self, now, ceilings):
         pass
@@ -72,7 +74,19 @@ class RollingMeter:
         return True
 
     def covers(self, at, now):
-        return True  # the subject's newest charge may move it forward, so `spent` decides
+        return at > now - self.window.width
+
+    def _aged(self, unit, now):
+        aged = total((each for each in self.charges if each.at <= now - self.window.width), unit)
+        return max(aged, self.skipped[unit])
+
+    def skip(self, charge, now):
+        """Past spend that is dated within the window, which does not cover it. As much counts as aged out at
+        once, so the charges before it may leave late."""
+        if charge.at > now - self.window.width:
+            for unit in (*DEBT_UNITS, "unknown"):
+                self.skipped[unit] = self._aged(unit, now) + getattr(charge, unit)
+            self.charges.append(charge)
 
     def was_reset_since(self, place):
         return False  # it makes no difference to where a turn is booked
@@ -84,10 +98,11 @@ class RollingMeter:
         pass
 
     def reset(self, now):
-        self.charges = []
+        self.charges, self.skipped = [], Counter()
 
     def spent(self, unit, now):
-        return self.window.total([each for each in self.charges if each.at > now - self.window.width], unit)
+        paid = self.spent("credit", now) if self.window.credits and unit == "usd" else 0
+        return max(0, total(self.charges, unit) - self._aged(unit, now)) - paid
 
     def carried(self, unit, now):
         return 0

@@ -33,6 +33,7 @@ function rolling.spent(subject, window, now)
     usd, tokens = math.max(usd, base.base_usd), math.max(tokens, base.base_tokens)
     messages, unknown = math.max(messages, base.base_messages), math.max(unknown, base.base_unknown)
     credit = math.max(credit, base.base_credit or 0)
+    usd, tokens = math.min(usd, head.usd), math.min(tokens, head.tokens) -- after `exclude`, then a refund
   end
   usd = head.usd - usd - (window.credits and head.credit - credit or 0)
   return usd, head.tokens - tokens, messages_after(subject, messages), head.unknown - unknown
