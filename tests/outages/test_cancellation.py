@@ -143,3 +143,53 @@ def test_an_admission_cancelled_while_its_slots_are_evened_out_is_aborted(
     assert [(each.held_usd, each.spent_usd, each.spent_messages) for each in asyncio.run(main())] == [
         (0, 0, 0)
     ] * 2
+
+
+def test_a_cancelled_detach_leaves_the_turn_open(run, proxy, books):
+    async def story(limiter):
+        turn = await limiter.begin("anna", reserve_usd=5)
+        held = await cancel_in_flight(proxy, turn.detach())
+        held.deliver()
+        turn.record(usd=2)
+        await turn.settle()
+
+    run(story)
+    assert standing(books) == Standing(usd=2, messages=1)
+
+
+@pytest.mark.parametrize("first", ["resume", "abort"])
+def test_a_cancelled_resume_leaves_the_ticket_good(run, proxy, books, first):
+    async def story(limiter):
+        ticket = await (await limiter.begin("anna", reserve_usd=5)).detach()
+        held = await cancel_in_flight(proxy, limiter.resume(ticket))
+        if first == "abort":
+            assert await limiter.flush()
+        held.deliver()
+        return ticket
+
+    ticket = run(story)
+    assert standing(books) == Standing(held=5, messages=1)
+    books.resume(ticket).cancel()
+    assert standing(books) == Standing()
+
+
+def test_cancelled_waiters_leave_nothing_and_hold_up_nobody(run, books, clock):
+    async def story(limiter):
+        blocker, refusals = await limiter.begin("anna", reserve_usd=100), asyncio.Queue()
+        waiters, join = limiter._runtime.waiters, limiter._runtime.waiters._join
+        waiters._join = lambda *arguments: refusals.put_nowait(None) or join(*arguments)
+        tasks = []
+        for _ in range(4):
+            tasks.append(asyncio.create_task(limiter.begin("anna", reserve_usd=1, wait="1h")))
+            await refusals.get()
+        for task in tasks[:3]:
+            task.cancel()
+        await blocker.cancel()
+        while not tasks[3].done():
+            clock.advance("1s")
+            await asyncio.wait(tasks[3:], timeout=0.1)
+        await tasks[3].result().cancel()
+        assert not waiters._lines
+
+    run(story)
+    assert standing(books) == Standing()
