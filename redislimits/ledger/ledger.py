@@ -19,7 +19,7 @@ from redislimits.ledger.jobs import Job
 from redislimits.ledger.outages import OutageLog
 from redislimits.ledger.sending import Regroup, Rejected, send
 from redislimits.ledger.steps import Call, Steps, T
-from redislimits.ledger.submissions import TRY_LIFE, Expired, Task
+from redislimits.ledger.submissions import TRY_LIFE, Expired, Submission
 from redislimits.ledger.wire import Wire
 
 _LATEST = 200_000_000_000  # epoch seconds; a clock in milliseconds is far past this
@@ -39,7 +39,7 @@ class Ledger:
         """`in_outage` is a sentence for the log, on what happens to calls meanwhile."""
         self.wire, self.invoker = wire, Invoker(wire)
         self._dedupe, self._clock = dedupe, clock
-        self._batcher: Batcher[Task[Any]] = Batcher(self._try, wire.timeout)
+        self._batcher: Batcher[Submission[Any]] = Batcher(self._try, wire.timeout)
         self._outages = OutageLog(in_outage)
         self._skew = 0  # Redis's time less ours, as last seen
         self.on_reply: Callable[[str, float], None] | None = None  # the script, and seconds taken
@@ -56,48 +56,48 @@ class Ledger:
 
     def run(self, operation: Operation[Request, Reply], job: Job, request: Request) -> Steps[Reply]:
         """Raises `LedgerUnavailable`, `LedgerError`, or `Regroup` for a job whose keys are mixed."""
-        steps = self._run(Task(operation, job, request))
+        steps = self._run(Submission(operation, job, request))
         return steps if self.around_call is None else self._traced(operation.name, steps)
 
     def _traced(self, name: str, steps: Steps[T]) -> Steps[T]:
         with self.around_call(name) if self.around_call else nullcontext():
             return (yield from steps)
 
-    def _run(self, task: Task[Reply]) -> Steps[Reply]:
-        job = task.job
+    def _run(self, submission: Submission[Reply]) -> Steps[Reply]:
+        job = submission.job
         try:
-            while not task.is_done:
-                yield from self._batcher.submit(self._lane(task), task, job.plan.per_batch)
-                if task.unswept:
-                    yield from self._sweep(task)
+            while not submission.is_done:
+                yield from self._batcher.submit(self._lane(submission), submission, job.plan.per_batch)
+                if submission.unswept:
+                    yield from self._sweep(submission)
         except BaseException as error:
             job.in_doubt |= not isinstance(error, Exception)  # cancelled, and another caller may have sent it
             raise
-        if task.error:
-            raise task.error
-        return task.reply
+        if submission.error:
+            raise submission.error
+        return submission.reply
 
-    def run_all(self, tasks: Sequence[Task[Any]]) -> Steps[None]:
-        """Runs any number of tasks in a few round trips. Each ends with its own reply or error."""
+    def run_all(self, submissions: Sequence[Submission[Any]]) -> Steps[None]:
+        """Runs any number of submissions in a few round trips. Each ends with its own reply or error."""
         try:
-            if tasks:
-                yield from self._traced(tasks[0].operation.name, self._run_all(tasks))
+            if submissions:
+                yield from self._traced(submissions[0].operation.name, self._run_all(submissions))
         except Exception as error:
-            if not any(error is task.error for task in tasks):
+            if not any(error is each.error for each in submissions):
                 raise
 
-    def _run_all(self, tasks: Sequence[Task[Any]]) -> Steps[None]:
-        """Raises the first task's error, for the span to show."""
-        left = tasks
+    def _run_all(self, submissions: Sequence[Submission[Any]]) -> Steps[None]:
+        """Raises the first submission's error, for the span to show."""
+        left = submissions
         while left:
             yield from self._try(left)
-            left = [task for task in left if not task.is_done]
-            for task in left:
-                if task.unswept:
-                    yield from self._sweep(task)
-        for task in tasks:
-            if task.error:
-                raise task.error
+            left = [each for each in left if not each.is_done]
+            for submission in left:
+                if submission.unswept:
+                    yield from self._sweep(submission)
+        for submission in submissions:
+            if submission.error:
+                raise submission.error
 
     def command(self, *words: Any, key: str) -> Steps[Any]:
         """A plain read."""
@@ -107,55 +107,57 @@ class Ledger:
         except Rejected as error:
             raise LedgerError(error.reply) if "WRONGTYPE" in error.reply else error from None
 
-    def _lane(self, task: Task[Any]) -> tuple[str, str]:
-        """Tasks in one lane can share a script."""
-        return task.operation.name, task.job.keys.owner if self.wire.split_by_slot else ""
+    def _lane(self, submission: Submission[Any]) -> tuple[str, str]:
+        """Submissions in one lane can share a script."""
+        return submission.operation.name, submission.job.keys.owner if self.wire.split_by_slot else ""
 
-    def _sweep(self, task: Task[Any]) -> Steps[None]:
-        """Has lapsed holds booked, a bounded part by each script, before the task goes again."""
-        count, task.unswept = min(task.unswept // _LAPSES_PER_SCRIPT, _MOST_SWEEPS), 0
+    def _sweep(self, submission: Submission[Any]) -> Steps[None]:
+        """Has lapsed holds booked, a bounded part by each script, before the submission goes again."""
+        count, submission.unswept = min(submission.unswept // _LAPSES_PER_SCRIPT, _MOST_SWEEPS), 0
         sweeps = [
-            Task(calls.SWEEP, Job(task.job.plan, task.job.keys), calls.Turn(id=new_id()))
+            Submission(calls.SWEEP, Job(submission.job.plan, submission.job.keys), calls.Turn(id=new_id()))
             for _ in range(count)
         ]
         yield from self._try_batches([[sweep] for sweep in sweeps])
 
-    def _try(self, tasks: Sequence[Task[Any]]) -> Steps[None]:
-        """Sends each task once."""
+    def _try(self, submissions: Sequence[Submission[Any]]) -> Steps[None]:
+        """Sends each submission once."""
         return (
-            self._try_probed(tasks) if self.wire.health.failing else self._try_batches(self._batches(tasks))
+            self._try_probed(submissions)
+            if self.wire.health.failing
+            else self._try_batches(self._batches(submissions))
         )
 
-    def _batches(self, tasks: Sequence[Task[Any]]) -> Sequence[Sequence[Task[Any]]]:
-        if len(tasks) == 1:
-            return (tasks,)
-        batches: list[list[Task[Any]]] = []
-        forming: dict[tuple[str, str], list[Task[Any]]] = {}
-        for task in tasks:
-            batch = forming.get(lane := self._lane(task))
-            if batch is None or len(batch) >= task.job.plan.per_batch:
+    def _batches(self, submissions: Sequence[Submission[Any]]) -> Sequence[Sequence[Submission[Any]]]:
+        if len(submissions) == 1:
+            return (submissions,)
+        batches: list[list[Submission[Any]]] = []
+        forming: dict[tuple[str, str], list[Submission[Any]]] = {}
+        for submission in submissions:
+            batch = forming.get(lane := self._lane(submission))
+            if batch is None or len(batch) >= submission.job.plan.per_batch:
                 batches.append(batch := [])
                 forming[lane] = batch
-            batch.append(task)
+            batch.append(submission)
         return batches
 
-    def _try_probed(self, tasks: Sequence[Task[Any]]) -> Steps[None]:
+    def _try_probed(self, submissions: Sequence[Submission[Any]]) -> Steps[None]:
         """Asks a failing node something harmless first: a write that was never sent can wait for any time."""
         wire, faults = self.wire, dict[str, LedgerUnavailable | None]()
-        for task in tasks:
-            key = task.job.keys.names[0]
+        for submission in submissions:
+            key = submission.job.keys.names[0]
             node = wire.node_for(key)
             if node not in faults and node in wire.health.failing:
                 try:
-                    yield from send(wire, Call(("EXISTS", key), key, wire.timeout, task.force))
+                    yield from send(wire, Call(("EXISTS", key), key, wire.timeout, submission.force))
                     faults[node] = None
                 except LedgerUnavailable as error:
                     faults[node] = error
             if fault := faults.get(node):
-                self._fail(task, fault)
-        yield from self._try_batches(self._batches([task for task in tasks if not task.is_done]))
+                self._fail(submission, fault)
+        yield from self._try_batches(self._batches([each for each in submissions if not each.is_done]))
 
-    def _try_batches(self, batches: Sequence[Sequence[Task[Any]]]) -> Steps[None]:
+    def _try_batches(self, batches: Sequence[Sequence[Submission[Any]]]) -> Steps[None]:
         now, started = self.now(), time.monotonic()
         sent = {}
         for batch in batches:
@@ -164,25 +166,25 @@ class Ledger:
             yield from self.invoker.run([*sent])
         finally:
             for invocation, batch in sent.items():
-                for task in batch if invocation.call.sent else ():
-                    task.job.in_doubt = True
+                for submission in batch if invocation.call.sent else ():
+                    submission.job.in_doubt = True
         seconds = time.monotonic() - started
         for invocation, batch in sent.items():
             if isinstance(invocation.outcome, Exception):
-                for task in batch:
-                    self._fail(task, invocation.outcome)
+                for submission in batch:
+                    self._fail(submission, invocation.outcome)
             else:
                 self._read(batch, invocation, seconds)
 
-    def _stamp(self, batch: Sequence[Task[Any]], now: int) -> Invocation:
+    def _stamp(self, batch: Sequence[Submission[Any]], now: int) -> Invocation:
         plans: dict[bytes, int] = {}
         requests, keys = [], []
-        for task in batch:
-            job = task.job
+        for submission in batch:
+            job = submission.job
             keys.append(job.keys)
             if not job.in_doubt:
                 job.deadline = now + self._dedupe
-            request = {**task.request, "deadline": job.deadline}
+            request = {**submission.request, "deadline": job.deadline}
             if (position := plans.setdefault(job.plan.packed(now), len(plans) + 1)) > 1:
                 request["plan"] = position
             requests.append(request)
@@ -194,54 +196,54 @@ class Ledger:
             first.operation.name, keys, [msgpack.packb(given), *plans], self.wire.timeout, first.force
         )
 
-    def _read(self, batch: Sequence[Task[Any]], invocation: Invocation, seconds: float) -> None:
+    def _read(self, batch: Sequence[Submission[Any]], invocation: Invocation, seconds: float) -> None:
         now, *answers = invocation.outcome
         if not self._clock:
             self._skew = now - time.time_ns() // 1_000_000
         if self.on_reply:
             self.on_reply(invocation.operation, seconds)
-        for task, (status, *answer) in zip(batch, answers, strict=True):
+        for submission, (status, *answer) in zip(batch, answers, strict=True):
             status = text(status)
             if status in _SETBACKS:
-                self._setback(task, invocation, status, answer, now, seconds)
+                self._setback(submission, invocation, status, answer, now, seconds)
                 continue
-            task.reply, task.is_done = task.operation.read(now, status, *answer), True
+            submission.reply, submission.is_done = submission.operation.read(now, status, *answer), True
             if self._outages.lasting:
                 self._outages.answered(self.wire.node_for(invocation.call.key), invocation.operation, now)
 
     def _setback(
         self,
-        task: Task[Any],
+        submission: Submission[Any],
         invocation: Invocation,
         status: str,
         answer: list[Any],
         now: int,
         seconds: float,
     ) -> None:
-        """Fails the task, or leaves it to go again. See lua/lib/batch.lua."""
+        """Fails the submission, or leaves it to go again. See lua/lib/batch.lua."""
         if status == "unswept":
-            task.unswept = answer[0]
+            submission.unswept = answer[0]
         elif status == "invalid":
             where = " to this hash slot" if self.wire.split_by_slot else ""
-            self._fail(task, LedgerError(f"Nothing was written{where}: {text(answer[0])}"))
+            self._fail(submission, LedgerError(f"Nothing was written{where}: {text(answer[0])}"))
         elif status == "error":
-            self._fail(task, LedgerError(self.invoker.program(invocation).locate(text(answer[0]))))
+            self._fail(submission, LedgerError(self.invoker.program(invocation).locate(text(answer[0]))))
         elif status == "unavailable":
-            self._fail(task, Rejected(ResponseError, text(answer[0])))
-        elif status == "expired" and not task.may_restamp(now, seconds):
-            self._fail(task, Expired("Redis is unavailable: a write reached it after its deadline"))
+            self._fail(submission, Rejected(ResponseError, text(answer[0])))
+        elif status == "expired" and not submission.may_restamp(now, seconds):
+            self._fail(submission, Expired("Redis is unavailable: a write reached it after its deadline"))
         elif status != "later":
-            task.restamps += 1
-            if task.restamps >= _MOST_RESTAMPS:
-                self._fail(task, LedgerUnavailable("Redis is unavailable: its clock keeps jumping"))
+            submission.restamps += 1
+            if submission.restamps >= _MOST_RESTAMPS:
+                self._fail(submission, LedgerUnavailable("Redis is unavailable: its clock keeps jumping"))
 
-    def _fail(self, task: Task[Any], error: Exception) -> None:
-        if isinstance(error, Regroup) and not task.job.keys.mixed:
+    def _fail(self, submission: Submission[Any], error: Exception) -> None:
+        if isinstance(error, Regroup) and not submission.job.keys.mixed:
             return  # only its batch was mixed
-        task.error, task.is_done = _copy(error), True
+        submission.error, submission.is_done = _copy(error), True
         if isinstance(error, LedgerUnavailable) and not isinstance(error, Expired):
-            node = self.wire.node_for(task.job.keys.names[0])
-            self._outages.failed(node, task.operation.name, error, self.now())
+            node = self.wire.node_for(submission.job.keys.names[0])
+            self._outages.failed(node, submission.operation.name, error, self.now())
 
 
 _SETBACKS = frozenset(("later", "unswept", "stale", "expired", "invalid", "unavailable", "error"))

@@ -13,7 +13,7 @@ class Expired(LedgerUnavailable):
     """A write came after its deadline, when Redis could no longer tell whether an earlier try had landed."""
 
 
-class Task(Generic[Reply]):
+class Submission(Generic[Reply]):
     """One operation on one job. Once it `is_done`, it has a `reply` or an `error`."""
 
     __slots__ = ("error", "force", "is_done", "job", "operation", "reply", "request", "restamps", "unswept")

@@ -9,7 +9,7 @@ from redislimits.ledger.calls import Booked
 from redislimits.ledger.plans import Partition
 from redislimits.ledger.sending import Regroup
 from redislimits.ledger.steps import Steps, afresh_after_fork
-from redislimits.ledger.submissions import Expired, Task
+from redislimits.ledger.submissions import Expired, Submission
 from redislimits.limiter.background import Job, Worker
 from redislimits.limiter.engine import Engine
 from redislimits.limiter.writes import Write
@@ -32,30 +32,31 @@ class _Drain:
     def send(self, writes: Iterable[Write]) -> Steps[None]:
         while pairs := [(write, each) for write in writes for each in write.ready() if self._may_work(each)]:
             partitions = [partition for _, partition in pairs]
-            tasks = [
-                Task(write.operation, partition, write.request, force=True) for write, partition in pairs
+            submissions = [
+                Submission(write.operation, partition, write.request, force=True)
+                for write, partition in pairs
             ]
             self._on_their_way.append(partitions)
             try:
-                yield from self._ledger.run_all(tasks)
+                yield from self._ledger.run_all(submissions)
             finally:
                 self._on_their_way.remove(partitions)
-            for (write, partition), task in zip(pairs, tasks, strict=True):
-                self._conclude(write, partition, task)
+            for (write, partition), submission in zip(pairs, submissions, strict=True):
+                self._conclude(write, partition, submission)
 
     def _may_work(self, partition: Partition) -> bool:
         owner = partition.keys.owner
         return owner not in self._stuck and self._ledger.wire.node_for(owner) not in self._silent
 
-    def _conclude(self, write: Write, partition: Partition, task: Task[Booked]) -> None:
-        if task.error is None:
-            write.accept(partition, task.reply)
-        elif isinstance(task.error, Regroup):
+    def _conclude(self, write: Write, partition: Partition, submission: Submission[Booked]) -> None:
+        if submission.error is None:
+            write.accept(partition, submission.reply)
+        elif isinstance(submission.error, Regroup):
             write.regroup(partition)
-        elif isinstance(task.error, Expired):
+        elif isinstance(submission.error, Expired):
             write.expire(partition)
-        elif isinstance(task.error, LedgerError):
-            write.drop(str(task.error))
+        elif isinstance(submission.error, LedgerError):
+            write.drop(str(submission.error))
         else:
             self._stuck.add(partition.keys.owner)
             node = self._ledger.wire.node_for(partition.keys.owner)

@@ -12,7 +12,7 @@ from redislimits.ledger.jobs import Job, job_on
 from redislimits.ledger.ledger import new_id
 from redislimits.ledger.sending import send_all
 from redislimits.ledger.steps import Call, Steps
-from redislimits.ledger.submissions import Task
+from redislimits.ledger.submissions import Submission
 from redislimits.limiter.engine import Engine, regrouped
 from redislimits.limiter.events import Event, read_event
 from redislimits.limiter.waiting import checked_wait
@@ -103,17 +103,19 @@ class Feed:
         job = self._job(first) if is_split else self._job(first, other=keys.service(self._namespace))
         if not (yield from self._ledger.run(calls.JOIN_FEED, job, calls.JoinFeed(group=group.name))):
             streams, failure = yield from self._look(group)
-            tasks = [self._task(group, stream, 0, after, new_id(), is_new=True) for stream in streams]
-            yield from self._ledger.run_all(tasks)
-            if failure := failure or next((task.error for task in tasks if task.error), None):
+            submissions = [
+                self._submission(group, stream, 0, after, new_id(), is_new=True) for stream in streams
+            ]
+            yield from self._ledger.run_all(submissions)
+            if failure := failure or next((each.error for each in submissions if each.error), None):
                 raise failure
             joined = calls.JoinFeed(group=group.name, joined=True)
             yield from self._ledger.run(calls.JOIN_FEED, self._job(first), joined)
         group.has_joined = True
 
-    def _task(
+    def _submission(
         self, group: _Group, stream: str, limit: int, after: int, batch: str, is_new: bool = False
-    ) -> Task[calls.Taken]:
+    ) -> Submission[calls.Taken]:
         request = calls.TakeEvents(
             id=f"{batch}.{new_id()}",
             batch=batch,
@@ -122,7 +124,7 @@ class Feed:
             redeliver_after=after,
             is_new=is_new,
         )
-        return Task(calls.TAKE_EVENTS, self._job(stream), request)
+        return Submission(calls.TAKE_EVENTS, self._job(stream), request)
 
     def _take(self, group: _Group, limit: int, after: int) -> Steps[Taken]:
         """A node that is down holds up no other's events, but nothing is called empty without it."""
@@ -137,13 +139,13 @@ class Feed:
                 break
             wave = [busy.popleft() for _ in range(min(len(busy), limit - len(events), _STREAMS_AT_ONCE))]
             share = min(_PER_SCRIPT, (limit - len(events)) // len(wave))
-            tasks = [self._task(group, stream, share, after, batch) for stream in wave]
-            yield from self._ledger.run_all(tasks)
-            for stream, task in zip(wave, tasks, strict=True):
-                if task.error:
-                    failure = task.error
+            submissions = [self._submission(group, stream, share, after, batch) for stream in wave]
+            yield from self._ledger.run_all(submissions)
+            for stream, submission in zip(wave, submissions, strict=True):
+                if submission.error:
+                    failure = submission.error
                     continue
-                stored, is_gap, last = task.reply
+                stored, is_gap, last = submission.reply
                 gap |= is_gap
                 events += map(read_event, stored)
                 positions.setdefault(stream, []).extend(each.position for each in stored)

@@ -12,7 +12,7 @@ from redislimits.ledger.ledger import new_id
 from redislimits.ledger.plans import Partition
 from redislimits.ledger.sending import Regroup, Rejected
 from redislimits.ledger.steps import Steps
-from redislimits.ledger.submissions import Task
+from redislimits.ledger.submissions import Submission
 from redislimits.limiter.callers import Caller
 from redislimits.limiter.engine import Engine, answer_of, regrouped
 from redislimits.policy.readings import Answer, Spending, refusals
@@ -65,16 +65,16 @@ def spendings(
 
     def read(operation: calls.Operation[calls.Turn, calls.Read]) -> Steps[list[Spending | Exception]]:
         partitions = [engine.partitions(caller, for_models)[0] for caller in callers]
-        tasks = [Task(operation, each, calls.Turn(id=new_id())) for each in partitions]
-        yield from engine.ledger.run_all(tasks)
-        for task in tasks:
-            if operation is calls.READ and _takes_no_writes(task.error):
+        submissions = [Submission(operation, each, calls.Turn(id=new_id())) for each in partitions]
+        yield from engine.ledger.run_all(submissions)
+        for submission in submissions:
+            if operation is calls.READ and _takes_no_writes(submission.error):
                 return (yield from read(calls.PEEK))
-            if isinstance(task.error, LedgerUnavailable | Regroup):
-                raise task.error
+            if isinstance(submission.error, LedgerUnavailable | Regroup):
+                raise submission.error
         return [
-            task.error or Spending(engine.policy, [answer_of(partition, task.reply.readings)])
-            for partition, task in zip(partitions, tasks, strict=True)
+            submission.error or Spending(engine.policy, [answer_of(partition, submission.reply.readings)])
+            for partition, submission in zip(partitions, submissions, strict=True)
         ]
 
     return regrouped(lambda: read(calls.READ))

@@ -11,7 +11,7 @@ from redislimits.ledger import calls
 from redislimits.ledger.plans import Partition
 from redislimits.ledger.sending import Regroup
 from redislimits.ledger.steps import Steps, afresh_after_fork
-from redislimits.ledger.submissions import Task
+from redislimits.ledger.submissions import Submission
 from redislimits.limiter.background import Job, Worker
 from redislimits.limiter.callers import Caller
 from redislimits.limiter.engine import Engine
@@ -42,27 +42,27 @@ class Leased(Protocol):
 class _Renewal(NamedTuple):
     turn: Leased
     partition: Partition
-    task: Task[calls.Renewed | calls.Closed]
+    submission: Submission[calls.Renewed | calls.Closed]
 
 
 def checkpoint(engine: Engine, turns: Sequence[Leased]) -> Steps[list[tuple[Leased, Exception]]]:
     """Renews these turns' leases and saves their spend. Returns those for which that failed, and why."""
     renewals = [
-        _Renewal(turn, partition, Task(calls.CHECKPOINT, partition, saved.request))
+        _Renewal(turn, partition, Submission(calls.CHECKPOINT, partition, saved.request))
         for turn in turns
         if (saved := turn._next_checkpoint())
         for partition in reversed(engine.partitions(turn._caller, saved.for_models))
     ]
-    yield from engine.ledger.run_all([renewal.task for renewal in renewals])
+    yield from engine.ledger.run_all([renewal.submission for renewal in renewals])
     failures, regrouped = [], []
-    for turn, partition, task in renewals:
-        if isinstance(task.error, Regroup):
+    for turn, partition, submission in renewals:
+        if isinstance(submission.error, Regroup):
             regrouped.append(turn)
-        elif task.error:
-            failures.append((turn, task.error))
+        elif submission.error:
+            failures.append((turn, submission.error))
         else:
-            engine.announce(turn._caller, partition, task.reply.crossings)
-            if isinstance(task.reply, calls.Renewed) and task.reply.was_lost:
+            engine.announce(turn._caller, partition, submission.reply.crossings)
+            if isinstance(submission.reply, calls.Renewed) and submission.reply.was_lost:
                 turn._lost_hold()
     return failures + (yield from checkpoint(engine, regrouped)) if regrouped else failures
 

@@ -15,14 +15,6 @@ from tests.servers import Server, wait_until
 TIMEOUT = 0.4
 
 
-class Slow(Proxy):
-    delay = 0
-
-    def _relay(self, *exchange):
-        time.sleep(self.delay)
-        return super()._relay(*exchange)
-
-
 @pytest.fixture(scope="module")
 def guarded(needs_server, tmp_path_factory):
     with Server(tmp_path_factory.mktemp("guarded"), requirepass="word") as server:
@@ -33,7 +25,7 @@ def guarded(needs_server, tmp_path_factory):
 def test_a_dropped_connection_is_replaced_though_its_handshake_outlasts_the_timeout(
     guarded, owned, library, build, given
 ):
-    with Slow(guarded.port) as proxy:
+    with Proxy(guarded.port) as proxy:
         url = f"redis://:word@127.0.0.1:{proxy.port}/2"
         target = url if given == "url" else owned(library.Redis.from_url(url, protocol=2))
         limiter = warm_up(build(target, *WINDOWS, timeout=TIMEOUT))

@@ -94,7 +94,7 @@ class Traffic:
 
     def settings(self):
         limits = self.random.choice([None, {"5h": dollars(15)}, {"5h": None}, {"5h": "default"}])
-        answer = self.limiter.set_user_settings(self.user, limits=limits, blocked=self.random.random() < 0.15)
+        answer = self.limiter.set_user_settings(self.user, limits=limits, blocked=self.random.random() < 0.3)
         return answer.blocked, answer.limits
 
     def reset(self):

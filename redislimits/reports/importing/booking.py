@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from redislimits.ledger import calls, keys
 from redislimits.ledger.steps import Steps
-from redislimits.ledger.submissions import Task
+from redislimits.ledger.submissions import Submission
 from redislimits.limiter.callers import Caller
 from redislimits.limiter.engine import Engine, regrouped
 from redislimits.limiter.spend import Step
@@ -36,13 +36,13 @@ class Booker:
     def _book(self, rows: Sequence[Row]) -> Steps[list[bool | None]]:
         by_row = []
         for row in rows:
-            by_row.append(self._tasks(row, (yield from self._caller(row.charge))))
-        everything = [task for tasks in by_row for task in tasks]
+            by_row.append(self._submissions(row, (yield from self._caller(row.charge))))
+        everything = [each for submissions in by_row for each in submissions]
         yield from self._engine.ledger.run_all(everything)
-        for task in everything:
-            if task.error:
-                raise task.error
-        return [any(task.reply for task in tasks) if tasks else None for tasks in by_row]
+        for submission in everything:
+            if submission.error:
+                raise submission.error
+        return [any(each.reply for each in submissions) if submissions else None for submissions in by_row]
 
     def _caller(self, charge: Charge) -> Steps[Caller]:
         """The application's functions may be slow, so they are asked once for each caller."""
@@ -76,7 +76,7 @@ class Booker:
             entry["credit"] = charge.credit_usd_micro
         return entry
 
-    def _tasks(self, row: Row, caller: Caller) -> list[Task[bool]]:
+    def _submissions(self, row: Row, caller: Caller) -> list[Submission[bool]]:
         charge, for_models = row.charge, self._engine.model_windows.of(row.charge.model)
         request: calls.Import = caller.request(charge.id)
         request["spend"] = [self._entry(charge, for_models)]
@@ -89,4 +89,6 @@ class Booker:
             request.pop("about", None)
         mark = mark_of(charge)
         jobs = [self._memory.job(each, mark) for each in self._engine.partitions(caller, for_models)]
-        return [Task(calls.IMPORT, job, request | calls.Import(id=charge.id, mark=its)) for job, its in jobs]
+        return [
+            Submission(calls.IMPORT, job, request | calls.Import(id=charge.id, mark=its)) for job, its in jobs
+        ]
