@@ -102,9 +102,15 @@ function holds.save(self)
     local lease = string.format("%d %s", change.due, id)
     holds.save_sums(self, "turn:" .. id, cjson.encode(change.hold), "lease", lease)
     server.keep(self.key, self.span, true)
+    self.life = self.span and self.span + server.SLACK or -1
   else
     require("lib.holds.several")(self)
   end
+end
+
+-- For how many ms the saved records stay: -1 is for good.
+function holds.life(self)
+  return self.life or call("PTTL", self.key)
 end
 
 return holds

@@ -11,16 +11,35 @@ local PRUNE = 200
 local redis_call, text = redis.call, server.text
 
 local function save(self, now)
-  local key, added = self.key, self.added
-  redis_call("ZADD", key, unpack(added))
-  local life = text(self.latest - now + server.SLACK)
-  if redis_call("PEXPIRE", key, life, "GT") == 0 then
-    redis_call("PEXPIRE", key, life, "NX")
+  local key, latest, oldest = self.key, self.latest, self.oldest
+  if latest == 0 then
+    return
   end
-  local old = redis_call("ZCOUNT", key, "-inf", text(now))
+  redis_call("ZADD", key, unpack(self.added))
+  -- The TTL that the oldest receipt was given has slack enough for all those of the same half day.
+  if self.may_be_new or latest - latest % server.RENEWAL ~= oldest - oldest % server.RENEWAL then
+    local life = text(latest - now + server.SLACK)
+    if redis_call("PEXPIRE", key, life, "GT") == 0 then
+      redis_call("PEXPIRE", key, life, "NX")
+    end
+  end
+  local old = oldest and oldest <= now and redis_call("ZCOUNT", key, "-inf", text(now)) or 0
   if old > 0 then
     redis_call("ZREMRANGEBYRANK", key, "0", text(math.min(old, PRUNE) - 1))
   end
+end
+
+-- Proves that a receipt can be added, as `status` does.
+function receipts.open(call)
+  local key = call.keys[call.base + call.plan.receipts]
+  if call.shared[key] then
+    return call.shared[key]
+  end
+  local oldest = server.read("ZRANGE", key, "0", "0", "WITHSCORES")[2]
+  return batch.share(call, key, {
+    key = key, added = { nil, nil }, expiries = {}, latest = 0, oldest = oldest and oldest + 0,
+    may_be_new = not oldest,
+  }, save)
 end
 
 -- "done" if the write was applied. "expired" if this try came too late to be applied. Otherwise nil.
@@ -35,13 +54,11 @@ function receipts.status(call)
   return late and "expired" or nil
 end
 
--- Call `status` first. A `note` is kept for the answer to a retry.
+-- Call `open` or `status` before any write. A `note` is kept for the answer to a retry.
 function receipts.add(call, note)
-  local request, key = call.request, call.keys[call.base + call.plan.receipts]
+  local request, self = call.request, receipts.open(call)
   local id, expires = request.receipt or request.id, math.max(call.now + call.plan.dedupe, request.deadline)
-  local self = call.shared[key]
-    or batch.share(call, key, { key = key, added = { nil, nil }, expiries = {}, latest = expires }, save)
-  local added, score = self.added, text(expires)
+  local key, added, score = self.key, self.added, text(expires)
   self.expiries[id], self.latest = score, math.max(self.latest, expires)
   added[#added + 1], added[#added + 2] = score, id
   if note then
@@ -49,6 +66,7 @@ function receipts.add(call, note)
   end
   if request.forget then -- the client has had their answers, and no try of theirs can still apply
     redis_call("ZREM", key, unpack(request.forget))
+    self.may_be_new = true -- they may have been all that it had
   end
 end
 

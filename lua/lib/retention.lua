@@ -1,5 +1,6 @@
 -- How long a subject's hash stays, and which of its groups.
 local counters = require("lib.counters")
+local holds = require("lib.holds")
 local server = require("lib.server")
 
 local retention = {}
@@ -42,7 +43,8 @@ function retention.tidy(subject, now)
       counters.replace(subject.hash, name, nil)
     end
   end
-  return lasting and -1 or awaited and redis.call("PTTL", subject.holds.key)
+  -- One that may yet have debt stays marked between its turns, which saves each of them two writes.
+  return lasting and -1 or awaited and holds.life(subject.holds) or subject.spec.lasting and 0
 end
 
 function retention.is_due(hash, needed)

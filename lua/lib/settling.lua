@@ -46,12 +46,13 @@ end
 function settling.once(call, settle, is_silent)
   local request, plan = call.request, call.plan
   subjects.open(call, USES)
-  -- A hold that is still here proves that its turn has not settled, however late this call is.
-  local status, expires = receipts.status(call)
-  local own = call.subjects[1].own
-  if own then
-    status = nil
-  elseif status == "expired" then
+  local own, status, expires = call.subjects[1].own, nil, nil
+  if own then -- which proves that its turn has not settled, however late this call is
+    receipts.open(call)
+  else
+    status, expires = receipts.status(call)
+  end
+  if status == "expired" then
     return { "expired" }
   end
   subjects.sweep(call, request.id)

@@ -23,7 +23,7 @@ local function save(subject, now)
   local hash, notes = subject.hash, subject.hash.groups.log
   local is_pinned, width = hash.groups[""].pinned, notes and notes.width or 0
   local needed = now + (width > subject.span and width or subject.span)
-  if not (subject.extend or hash.written or hash.before or is_pinned) then
+  if not (subject.extend or hash.written or hash.before or is_pinned and subject.holds.changes) then
     return
   elseif hash.before or is_pinned or subject.spec.lasting or subject.has_foreign
     or retention.is_due(hash, needed) then

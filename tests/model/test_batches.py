@@ -15,7 +15,7 @@ import redis
 
 from redislimits import Calendar, FirstUse, LimitExceeded, Rolling, Total, TurnRules, Usage
 from redislimits.ledger.jobs import Job
-from redislimits.ledger.ledger import Task
+from redislimits.ledger.submissions import Submission
 from tests.model.readings import dollars
 
 WINDOWS = [
@@ -168,14 +168,15 @@ def test_a_batch_leaves_the_answers_and_the_ledger_that_its_calls_would(
         for number in range(1, 161):
             clock.advance(calls.random.choice(["1ms", "1ms", "1m", "20m", "1h", "5h"]))
             calls.round()
-            for _, group in itertools.groupby(made, lambda task: task.operation.name):
-                tasks = list(group)
+            for _, group in itertools.groupby(made, lambda each: each.operation.name):
+                batch = list(group)
                 copies = [
-                    Task(each.operation, Job(each.job.plan, each.job.keys), each.request) for each in tasks
+                    Submission(each.operation, Job(each.job.plan, each.job.keys), each.request)
+                    for each in batch
                 ]
                 batched._wire.run(ledger.run_all(copies))
-                assert [each.reply for each in copies] == [each.reply for each in tasks], f"round {number}"
-                sent[tasks[0].operation.name] += len(tasks)
+                assert [each.reply for each in copies] == [each.reply for each in batch], f"round {number}"
+                sent[batch[0].operation.name] += len(batch)
             made.clear()
             if number % 20 == 0:
                 assert contents(clients[1], namespace) == contents(clients[0], namespace), f"round {number}"
