@@ -9,13 +9,15 @@ from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import books, footprint, load, metering, plot, redis_cpu, speed
+from benchmarks import books, footprint, idle_feed, load, metering, plot, redis_cpu, speed
 from benchmarks.long_log import LongLog
 from benchmarks.speed import APPROXIMATE, EXACT, FLOOR, OURS, RELEASED, Timing
 from benchmarks.workload import USERS
 from tests.servers import BINARY, Server
 
 Rows = Iterator[tuple[str, str, str]]
+
+PARTS = "speed", "cpu", "load", "scale", "metering", "books", "idle"
 
 
 def _fastest_peer(timings: dict[str, Timing]) -> str:
@@ -91,7 +93,7 @@ def scale_rows(server: Server, scale: float, picture: Path) -> Rows:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=["speed", "cpu", "load", "scale", "metering", "books"])
+    parser.add_argument("--only", nargs="+", choices=PARTS)
     parser.add_argument("--quick", action="store_true", help="a thousandth of the work, to see that it runs")
     parser.add_argument("--plot", type=Path, default=Path(tempfile.gettempdir(), "redislimits-long-log.png"))
     options = parser.parse_args()
@@ -113,11 +115,12 @@ def main() -> None:
             "scale": scale_rows(server, scale, options.plot),
             "metering": metering.rows(server, scale),
             "books": books.books_rows(server, scale),
+            "idle": idle_feed.rows(server, scale),
         }
-        for name in options.only or parts:
+        for name in options.only or PARTS:
             for row in parts[name]:
                 print("|", " | ".join(row), "|", flush=True)
-    if "scale" in (options.only or parts):
+    if "scale" in (options.only or PARTS):
         print(f"\nThe plot is {options.plot}")
 
 
