@@ -9,10 +9,10 @@ demo: .venv-demo/installed
 	.venv-demo/bin/redislimits demo
 
 test: .venv/installed
-	.venv/bin/pytest -n 2 --dist worksteal
+	.venv/bin/pytest -n 3 --dist worksteal
 
 test-oldest: .venv-oldest/installed
-	.venv-oldest/bin/pytest -n 2 --dist worksteal tests/outages tests/cli/test_doctor.py \
+	.venv-oldest/bin/pytest -n 3 --dist worksteal tests/outages tests/cli/test_doctor.py \
 		--ignore tests/outages/test_exits.py
 
 lint: .venv/installed

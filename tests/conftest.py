@@ -1,5 +1,6 @@
 """Servers, clocks, and limiters of both kinds on every backend."""
 
+import gc
 import os
 import uuid
 
@@ -13,6 +14,12 @@ from tests.servers import BINARY, Cluster, Server
 
 # The model "m" costs a micro-dollar a token.
 PRICES = {"m": Price(input=1, output=1)}
+
+
+def pytest_collection_finish():
+    """The SDKs that tests import leave millions of objects, which every full collection would visit."""
+    gc.freeze()
+    gc.set_threshold(10_000)
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,7 @@ MINUTE, FIVE_MINUTES = Rolling("60s", tokens=400_000), FirstUse("5m", usd=6)
     ("windows", "expected"),
     [
         ([Total(usd=1000)], (19_366, 26_450_535, Decimal("96.796271"))),
-        ([MINUTE], (16_063, 21_464_600, Decimal("80.112575"))),
+        # MINUTE alone is in tests/reports/test_replay.py.
         ([FIVE_MINUTES], (13_906, 18_829_743, Decimal("69.933466"))),
         ([MINUTE, FIVE_MINUTES], (14_053, 18_763_016, Decimal("69.916277"))),
     ],

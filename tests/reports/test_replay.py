@@ -42,11 +42,8 @@ def test_the_trace_gives_its_known_totals(cli, write):
     names = ["at=TIMESTAMP", "input_tokens=ContextTokens", "output_tokens=GeneratedTokens"]
     columns = [word for name in names for word in ("--column", name)]
     found = cli.json("replay", shared_file("azure-llm-conv-2023.csv"), *columns, "--model", "m")
-    assert (found["turns"], found["admitted"]["turns"], found["admitted"]["usd"]) == (
-        19_366,
-        16_063,
-        "80.112575",
-    )
+    assert found["turns"] == 19_366
+    assert found["admitted"] == {"turns": 16_063, "tokens": 21_464_600, "usd": "80.112575", "users": 1}
 
 
 def test_refusals_and_peaks_by_window_with_no_connection(cli, write, monkeypatch):
