@@ -81,13 +81,24 @@ function credits.find(self, digest)
   } or nil
 end
 
--- Adds to what is left of a grant, or takes from it.
-function credits.adjust(self, grant, amount)
+local function drop(self, emptied)
+  local fields, members = {}, {}
+  for i, grant in ipairs(emptied) do
+    fields[i], members[i] = "left:" .. grant.digest, grant.member
+  end
+  redis_call("HDEL", self.key, unpack(fields))
+  redis_call("ZREM", self.grants_key, unpack(members))
+end
+
+-- Adds to what is left of a grant, or takes from it. One with nothing left is dropped, or else joins
+-- `emptied`, for a caller that will drop many at once.
+function credits.adjust(self, grant, amount, emptied)
   local total, left = grant.expires > self.as_of and "live" or "expired", grant.left + amount
   self[total], self.is_changed = self[total] + amount, true
-  if left == 0 then
-    redis_call("HDEL", self.key, "left:" .. grant.digest)
-    redis_call("ZREM", self.grants_key, grant.member)
+  if left == 0 and emptied then
+    emptied[#emptied + 1] = grant
+  elseif left == 0 then
+    drop(self, { grant })
   else
     redis_call("HSET", self.key, "left:" .. grant.digest, text(left))
     if grant.left == 0 then
@@ -102,13 +113,16 @@ end
 function credits.take(self, amount, since)
   local taken, payments, page = 0, {}, 1
   while taken < amount do
-    local grants = credits.between(self, since, "+inf", page)
+    local grants, emptied = credits.between(self, since, "+inf", page), {}
     for _, grant in ipairs(grants) do
       local part = math.min(grant.left, amount - taken)
       if part > 0 then
-        credits.adjust(self, grant, -part)
+        credits.adjust(self, grant, -part, emptied)
         taken, payments[grant.digest] = taken + part, part
       end
+    end
+    if emptied[1] then
+      drop(self, emptied)
     end
     if #grants < page then
       break
