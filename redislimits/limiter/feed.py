@@ -50,6 +50,7 @@ class _Group:
         self.name, self.has_joined = name, False
         self.busy: deque[str] = deque()
         self.looked_at = 0.0
+        self.next_look = 0.0  # for a caller that can wait: a trickle of events must not keep it looking
         self.quiet: dict[str, _Quiet] = {}
 
 
@@ -73,14 +74,15 @@ class Feed:
         if not group.has_joined:
             yield from regrouped(lambda: self._join(group, after))
         while True:
+            if not group.busy and (pause := min(deadline, group.next_look) - monotonic()) > 0:
+                yield pause
             taken = yield from self._take(group, int(limit), after)
             if taken.gap:
                 log.error(
                     "The feed dropped events that the group %r had not acknowledged: raise feed_for.", name
                 )
-            if taken.events or taken.gap or (left := deadline - monotonic()) <= 0:
+            if taken.events or taken.gap or monotonic() >= deadline:
                 return taken
-            yield min(left, _POLL_ALL_SLOTS if self._ledger.wire.split_by_slot else _POLL)
 
     def acknowledge(self, group: str, taken: Taken) -> Steps[None]:
         commands = [
@@ -153,6 +155,7 @@ class Feed:
                     busy.append(stream)
                 self._note(group, stream, last)
         group.busy = busy
+        group.next_look = monotonic() + (_POLL_ALL_SLOTS if self._ledger.wire.split_by_slot else _POLL)
         if failure and not (events or gap):
             raise failure
         return Taken(events, gap, positions)

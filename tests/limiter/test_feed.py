@@ -5,7 +5,7 @@ from decimal import Decimal
 
 import pytest
 
-from redislimits import Calendar, ConfigError, LedgerUnavailable, Rolling, Total, Usage
+from redislimits import Calendar, ConfigError, LedgerUnavailable, Limiter, Rolling, Total, Usage
 from tests.limiter.common import at, refusal, spend
 
 ACME, SEARCH = {"org": "acme"}, {"feature": '=cmd()\n"\x1b[2J'}
@@ -210,3 +210,13 @@ def test_a_limiter_with_no_windows_still_feeds_its_spend(make):
         turn.record(usd=1)
     assert limiter.charge(usd=2, user="anna").windows == limiter.spending("anna").windows == []
     assert [event.data["usd"] for event in limiter.events("reports")] == [1, 2]
+
+
+def test_a_trickle_of_events_does_not_keep_a_waiting_consumer_looking(monkeypatch):
+    monkeypatch.setattr("redislimits.limiter.feed.monotonic", lambda: 100.0)
+    with Limiter("memory://", [Total(usd=10)], feed_for="3d") as limiter:
+        limiter.charge(usd=1, user="anna")
+        assert len(drain(limiter)) == 1
+        limiter.charge(usd=1, user="anna")
+        assert next(limiter._feed.take("books", 100, "1m", "1m")) == pytest.approx(0.1)
+        assert len(drain(limiter)) == 1  # one that does not wait looks at once
