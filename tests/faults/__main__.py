@@ -22,7 +22,8 @@ from tests.faults.stages import STAGES
 from tests.servers import BINARY
 
 _TURNS_IN_A_PART, _FAULTS_IN_A_PART = 40_000, 40
-_ROUND = ("single", "watched", "sharded", "guarded", "single", "lossless")
+# A turn on a cluster takes twice the CPU.
+_ROUND = ("single", "watched", "sharded", "guarded", "single", "watched", "guarded", "single", "lossless")
 
 
 def _one_part(results, name, turns, faults):

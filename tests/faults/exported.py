@@ -2,9 +2,10 @@
 
 import json
 import os
+import sys
 
 from redislimits import Limiter
 from tests.faults.workload import connect, options
 
-os.nice(5)  # as the replicas do
+os.nice(10 if "--follow" in sys.argv else 5)  # below the replicas: it moves larger batches when it lags
 limiter = Limiter(connect("sync", json.loads(os.environ["FAULTS_TARGET"]), 2), **options(True, timeout=5))
