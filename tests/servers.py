@@ -28,12 +28,16 @@ def free_port():
 
 def wait_until(condition, what="a condition", seconds=20, pause=0.01):
     """Poll for something that another process or thread brings about."""
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
+    deadline, cause = time.monotonic() + seconds, None
+    while True:
+        try:
+            if result := condition():
+                return result
+        except redis.ConnectionError as error:  # a server is starting, loading or changing its role
+            cause = error
         if time.monotonic() > deadline:
-            raise TimeoutError(f"gave up waiting for {what}")
+            raise TimeoutError(f"gave up waiting for {what}") from cause
         time.sleep(pause)
-    return result
 
 
 class Server:
@@ -66,10 +70,7 @@ class Server:
     def _answers(self):
         if self.process.poll() is not None:
             raise RuntimeError(f"the server exited: see {self.directory / 'log'}")
-        try:
-            return self.client.ping()
-        except redis.ConnectionError:
-            return False
+        return self.client.ping()
 
     @contextlib.contextmanager
     def frozen(self):
