@@ -30,6 +30,9 @@ return function(call)
       renewing.save(call, subject, hold)
     end
     if not hold.detached then
+      if not is_first and (usd > covered_usd or tokens > covered_tokens) then
+        taking.move_to_now(call, subject, hold)
+      end
       taking.hold(call, subject, hold, math.max(usd, covered_usd), math.max(tokens, covered_tokens))
     end
   end

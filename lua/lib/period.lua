@@ -117,7 +117,7 @@ function period.kind(kind)
     return kind.terms(subject, window, now)
   end
 
-  -- Books spend to the period in which its turn began, or to the first one after a reset since then.
+  -- Books spend to the period that its turn entered last, or to the first one after a reset since then.
   function kind.book(subject, window, terms, amounts, began, at, now)
     local state = subject.hash.groups[window.name] or NOTHING
     began = terms.began or began

@@ -34,6 +34,11 @@ MUTATIONS = {
         "if not (as_stored or covers(state, window, now, now)) then",
         "if not (as_stored or state.starts) then",
     ),
+    "windows: a raised hold stays in the period that has ended": (
+        "tests/limiter/test_sizing.py",
+        "hold.periods, subject.extend = periods, true",
+        "subject.extend = true",
+    ),
     "windows: spend goes to an ended period": (
         FEATURES,
         "if not (late or covers(state, window, moment, now)) then",

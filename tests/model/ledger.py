@@ -133,11 +133,14 @@ class Ledger(Books):
 
     # A turn's life
 
-    def _enter(self, subject, turn):
+    def _enter_periods(self, subject, turn):
         for window, meter in self.meters_of(subject, turn.caller):
             turn.ceilings[window] = self.ceilings(window, turn.caller, turn.plan)
             meter.arrive(self.now, turn.ceilings[window])
             turn.places[window] = meter.place(self.now)
+
+    def _enter(self, subject, turn):
+        self._enter_periods(subject, turn)
         if subject.account:
             turn.funded = subject.account.balance(self.now) > 0
 
@@ -215,6 +218,8 @@ class Ledger(Books):
                 self._first_hold(subject, turn)
             wanted, hold = asked.plus(subject.share_of(recorded) or Spend()), subject.holds[turn]
             turn.reserved[subject] = wanted.at_least(turn.reserved.get(subject, Spend()))
+            if any(getattr(wanted, unit) > getattr(hold.covered(), unit) for unit in AMOUNTS):
+                self._enter_periods(subject, turn)
             self._hold(subject, turn, wanted.at_least(hold.covered()))
             hold.estimate = subject.share_of(saved)
         return verdict

@@ -55,7 +55,7 @@ end
 -- Takes back what the hold's lapses billed.
 function refunds.estimate(call, subject, hold)
   local billed, notes, now, id = hold.billed, subject.hash.groups.log, call.now, call.request.id
-  local under = billed.under or hold -- see taking.enter_again
+  local under = billed.under or hold -- see keep_for_refunds in taking.lua
   local amounts = { -- not -x, which would write a zero as -0
     usd = 0 - billed.usd, tokens = 0 - billed.tokens, messages = 0, unknown = 0 - billed.unknown,
   }

@@ -3,7 +3,7 @@
 --   usd, tokens, spend, serial  what is held, and the last checkpoint with its number
 --   periods, width              the terms of each window with periods, and the widest rolling window
 --   message                     set if its admission took one: to its running number, where there is a log
---   first                       the began, periods and credit of that admission, if there was a later one
+--   first                       the began, periods and credit of that admission, if the turn has moved on
 --   slot                        it counts against max_concurrent
 --   cap                         the output tokens that its admission granted
 --   credit, paid_elsewhere      see lib/credits/paying.lua; or another subject has the turn's credits
@@ -49,15 +49,33 @@ function taking.enter(call, subject, takes_message)
   return hold
 end
 
--- A turn that is admitted afresh spends in the periods of now. A refund goes to those that it took from.
-function taking.enter_again(call, subject, hold)
+-- A refund goes to the periods that it was taken from, though the turn moves on to later ones.
+local function keep_for_refunds(hold)
   local before = { began = hold.began, periods = hold.periods, credit = hold.credit }
-  local new = taking.enter(call, subject)
   hold.first = hold.first or hold.message and before
   if hold.billed then
     hold.billed.under = hold.billed.under or before
   end
+end
+
+-- A turn that is admitted afresh spends in the periods of now.
+function taking.enter_again(call, subject, hold)
+  local new = taking.enter(call, subject)
+  keep_for_refunds(hold)
   hold.began, hold.periods, hold.credit, hold.width = new.began, new.periods, new.credit, new.width
+end
+
+-- So does one whose hold is raised, because it is their room that it was given.
+function taking.move_to_now(call, subject, hold)
+  local periods = windows.terms(subject, call.now, 0)
+  for _, terms in pairs(periods) do
+    terms.began = terms.began or call.now
+  end
+  for name, terms in pairs(hold.periods) do -- another replica may have admitted it, under other windows
+    periods[name] = periods[name] or terms
+  end
+  keep_for_refunds(hold)
+  hold.periods, subject.extend = periods, true
 end
 
 -- What would be remembered of a turn that has no hold here: it began in an outage, or lost its hold.
