@@ -3,8 +3,8 @@
 from fnmatch import fnmatchcase
 from functools import lru_cache
 
+from redislimits.policy.model_names import bare
 from redislimits.policy.policy import Policy
-from redislimits.pricing.names import bare
 
 NONE: frozenset[str] = frozenset()
 

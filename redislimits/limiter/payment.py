@@ -2,17 +2,15 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 
 from redislimits.errors import LedgerError, LimitExceeded, TurnClosed
 from redislimits.ledger import calls
-from redislimits.ledger.ledger import new_id
 from redislimits.ledger.steps import Steps
 from redislimits.limiter.callers import Caller
-from redislimits.limiter.charges import write_of
 from redislimits.limiter.current import current_turn
 from redislimits.limiter.model_calls import OpenCall
 from redislimits.limiter.opening import even_out_or_abort, take_hold
+from redislimits.limiter.outlasting import heir_of
 from redislimits.limiter.reserving import raise_hold
 from redislimits.limiter.runtime import Runtime
 from redislimits.limiter.sizing import MOST_OUTPUT, Ask, Cap, size
@@ -72,7 +70,7 @@ class Payment:
         model = call.model or turn.model
         blank = self._engine.spend(model, recording.spend.seller(model, call.provider))
         ask = self._ask(call, blank)
-        self._call = opened = OpenCall(call, blank, is_last)
+        self._call = opened = OpenCall(call, blank, is_last, self._outlast)
         call.on_reply = recording.note_metered
 
         def start(held: Amounts) -> None:
@@ -88,12 +86,14 @@ class Payment:
             yield from even_out_or_abort(turn)
         else:
             cap = yield from raise_hold(turn, ask, start, opened)
-        return Permit(cap or 0, is_last)
+        return Permit(cap or 0, is_last, lacks_price=not model and self._engine.policy.limits_dollars)
 
     def _ask(self, call: ModelCall, blank: Spend) -> Ask:
         cap = call.output and self._cap(call.output)
         if blank.model:
-            return size(self._engine, NOTHING, blank.model, blank.provider, call.prompt_tokens, cap)
+            return size(
+                self._engine, NOTHING, blank.model, blank.provider, call.prompt_tokens, cap, call.cache_for
+            )
         # Only the reply can say what this costs, so only tokens are held.
         output = cap and calls.Output(most=cap.most, least=cap.least, price=0, choices=cap.choices)
         return Ask(Amounts(0, call.prompt_tokens), output)
@@ -110,24 +110,18 @@ class Payment:
         turn, (call, self._call) = self._turn, (self._call, None)
         if call is None:
             return None
-        with turn._lock:
-            excess = turn._recording.end_call(call, outcome)
-        if turn is not self._current:
-            return _calmly(partial(turn._exit, None)) if turn._state is State.OPEN else None
-        if excess and excess.steps and self._engine.policy.keeps_books:
-            return _calmly(partial(self._book_excess, excess))
-        return None
+        with turn._lock:  # under which a settle may pass the call to an heir
+            turn = self._turn
+            with turn._lock:
+                turn._recording.end_call(call, outcome)
+        is_own = turn is not self._current and turn._state is State.OPEN
+        return _calmly(turn) if is_own else None
 
-    def _book_excess(self, excess: Spend) -> Steps[bool]:
-        turn = self._turn
-        request = turn._caller.request(new_id()) | {
-            "label": turn.id,
-            "began": turn._hold.began,
-            "quiet": True,
-        }
-        return self._runtime.booker.book(write_of(self._engine, turn._caller, calls.CHARGE, request, excess))
+    def _outlast(self, call: OpenCall) -> BaseTurn:
+        self._turn = heir_of(self._turn, call)
+        return self._turn
 
 
-def _calmly(book: Callable[[], Steps[object]]) -> Steps[None]:
+def _calmly(turn: BaseTurn) -> Steps[None]:
     with suppress(LedgerError):  # it is logged, and must not cost the caller a reply that was paid for
-        yield from book()
+        yield from turn._exit(None)

@@ -83,17 +83,13 @@ class Recording:
         self._mark = self._mark or object()
         self._metered.add(self._mark, usage)
 
-    def end_call(self, call: OpenCall, outcome: Outcome) -> Spend | None:
-        """For a call that outlasted its turn, returns what it cost beyond what that was booked with."""
+    def end_call(self, call: OpenCall, outcome: Outcome) -> None:
         if call in self.calls:
             self.calls.remove(call)
             cost, usage = call.cost(outcome)
             self.spend.add_all(cost)
             self.tool_calls += usage.tool_calls if usage else 0
             self.wrapped_up |= call.is_last and outcome is Outcome.ANSWERED
-        elif call.booked:
-            return call.cost(outcome)[0].beyond(call.booked)
-        return None
 
     def so_far(self, *, with_calls: bool = True) -> Spend:
         """With an estimate for whatever is still under way."""
@@ -115,21 +111,24 @@ class Recording:
         amounts = self.so_far(with_calls=False).totals(window)
         for call in self.calls:
             if window is None or window in call.windows:
-                amounts = amounts.plus(call.held)
+                amounts = amounts.plus(call.still_held)
         return amounts
 
-    def stop_steps(self, *, expects_chunks: bool, keeps_unread: bool) -> None:
-        """Ends what is under way. A stream that gave nothing yet is estimated, if it `keeps_unread`."""
+    def stop_streams(self, *, expects_chunks: bool, keeps_unread: bool) -> None:
+        """A stream that gave nothing yet is estimated, if it `keeps_unread`."""
         for stream in self.streams[:]:
             stream.missed = expects_chunks and not stream.meter.seen
             if keeps_unread or stream.meter.seen:
                 self.end_stream(stream, finished=False)
             else:
                 self.streams.remove(stream)
-        while self.calls:
-            call = self.calls.pop()
-            call.booked, _ = call.cost()
-            self.spend.add_all(call.booked)
+
+    def part_with_calls(self) -> list[OpenCall]:
+        """Keeps what those in flight have cost so far, and returns them."""
+        calls, self.calls = self.calls, []
+        for call in calls:
+            self.spend.add_all(call.book_so_far())
+        return calls
 
     def stand_in(self, reserved: Amounts, *, failed: bool) -> None:
         """No answer is free: estimate whatever was not reported."""

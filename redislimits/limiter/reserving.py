@@ -36,7 +36,14 @@ def reserve(
         turn._hold.keep(ask, held, on_top=True)
         spend.asked = model
 
-    return turn._observed(lambda: raise_hold(turn, ask, keep), seconds)
+    def steps() -> Steps[int | None]:
+        try:
+            return (yield from turn._observed(lambda: raise_hold(turn, ask, keep), seconds))
+        except (LimitExceeded, LedgerUnavailable) as refusal:
+            turn._refused_step = refusal
+            raise
+
+    return steps()
 
 
 def raise_hold(

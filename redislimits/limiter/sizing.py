@@ -9,6 +9,7 @@ from redislimits.ledger import calls
 from redislimits.limiter.engine import Engine
 from redislimits.limiter.spend import NOTHING, Amounts
 from redislimits.policy.amounts import EXACT, Money, count, dollars, to_micro
+from redislimits.pricing.report import CacheFor
 
 MOST_OUTPUT = 10_000_000  # tokens, which keeps a cap times its price exact in Lua
 
@@ -67,17 +68,18 @@ def size(
     provider: str | None,
     prompt_tokens: int,
     cap: Cap | None,
+    cache_for: CacheFor = None,
 ) -> Ask:
     """`amounts`, with a call's prompt and output on top. Raises `UnpricedModel`."""
     usd = price = 0
     if model and engine.policy.priced:
         if cap or prompt_tokens:
-            prompt = engine.pricer.quote(model, provider, prompt_tokens, 0)
+            prompt = engine.pricer.quote(model, provider, prompt_tokens, 0, cache_for)
             usd = to_micro(prompt)
         else:
             engine.pricer.require(((provider, model),))
         if cap:
-            whole = engine.pricer.quote(model, provider, prompt_tokens, cap.most * cap.choices)
+            whole = engine.pricer.quote(model, provider, prompt_tokens, cap.most * cap.choices, cache_for)
             each = EXACT.divide(EXACT.subtract(whole, prompt).scaleb(12, EXACT), cap.most)
             price = int(each.to_integral_value(ROUND_CEILING))
     elif (cap or prompt_tokens) and engine.policy.limits_dollars:

@@ -120,7 +120,7 @@ class Spend:
         )
         if usage is None:
             return Step(kind, model, provider, windows, 0, dollars(usd))
-        asked = asked or self.model or self.asked
+        asked = asked or self.asked
         name, unknown = model or usage.model or asked, False
         provider = self.seller(name, provider)
         if usd is None and self._pricer:
@@ -151,7 +151,7 @@ class Spend:
             return
         after, responses = self.copy(), usage._responses(prompt_tokens)
         # A name that one response answers to is no alias for the models of the others.
-        is_real = any(response.model == (asked or self.model) for response in responses)
+        is_real = any(response.model == (asked or self.asked) for response in responses)
         for response in responses:
             name = (is_real and response.model) or asked
             after.add(self.price(response, model, provider, None, kind, asked=name))
@@ -159,7 +159,7 @@ class Spend:
 
     def estimate(self, prompt_tokens: int) -> Step:
         """What a prompt alone costs."""
-        if prompt_tokens and self.model:
+        if prompt_tokens and self.asked:
             return self.price(Usage(prompt_tokens), None, None, None, "reply", estimated=True)
         windows, unknown = self._windows.of(self.asked), self._pricer is not None
         return Step("reply", self.model, self.provider, windows, prompt_tokens, ZERO, True, unknown)

@@ -65,7 +65,10 @@ class BaseTurn:
     _state = State.NEW
     _renewed_since = 0
     _due = 0.0
-    _has_warned = _ledger_unknown = False
+    _warns_from: float = 0  # when, by the ledger's clock, a missing hold is news
+    _ledger_unknown = False
+    _label: str | None = None  # the id to book under, if not its own
+    _refused_step: RedisLimitsError | None = None  # by the latest `reserve`
     _blocks: tuple[Block, ...] = ()
     _result: Callable[[], Steps[Spending | None]] | Spending | None = None  # or how to read it
 
@@ -172,9 +175,9 @@ class BaseTurn:
             if self._terms.check:
                 raise
 
-    def _watch(self, since: int) -> None:
+    def _watch(self, since: int, at_once: bool = False) -> None:
         self._renewed_since, self._hold.is_held = since, True
-        self._runtime.renewer.watch(self)
+        self._runtime.renewer.watch(self, at_once)
 
     @property
     def _runs_in_outage(self) -> bool:
@@ -224,8 +227,8 @@ class BaseTurn:
                 raise error
 
     def _lost_hold(self) -> None:
-        if not self._has_warned:
-            self._has_warned = True
+        if self._engine.ledger.now() >= self._warns_from:
+            self._warns_from = float("inf")
             log.warning(
                 "Turn %s of user %r lost its hold while it was running, so ceilings may have been passed "
                 "meanwhile. Its lease was not renewed in time, or Redis lost it.",
@@ -254,19 +257,26 @@ class BaseTurn:
         with self._lock:
             if is_first := self._state is not State.SETTLED:
                 self._require_open()
-                is_free = operation is calls.CANCEL or was_turned_down(error)
-                self._recording.stop_steps(expects_chunks=not (error or is_free), keeps_unread=not is_free)
+                is_free = operation is calls.CANCEL or self._was_not_sent(error)
+                self._recording.stop_streams(expects_chunks=not (error or is_free), keeps_unread=not is_free)
+                heirs = [call.outlast(call) for call in self._recording.part_with_calls()]
                 if operation is not calls.CANCEL and not (is_free and self._recording.unread is None):
                     self._recording.stand_in(self._hold.reserved, failed=error is not None)
                 self._state = State.SETTLED
         if is_first:
-            yield from self._book(operation, quiet)
+            yield from self._book(operation, quiet, heirs)
         elif callable(self._result):
             with contextlib.suppress(LedgerUnavailable):
                 self._result = yield from self._result()
         return None if callable(self._result) else self._result
 
-    def _book(self, operation: calls.Operation[calls.Book, calls.Booked], quiet: bool) -> Steps[None]:
+    def _was_not_sent(self, error: BaseException | None) -> bool:
+        return error is not None and (error is self._refused_step or was_turned_down(error))
+
+    def _book(
+        self, operation: calls.Operation[calls.Book, calls.Booked], quiet: bool, heirs: list[renewal.Leased]
+    ) -> Steps[None]:
+        """The `heirs` have the calls that go on, and take their holds before this turn frees its own."""
         engine, caller, spend = self._engine, self._caller, self._recording.spend
         self._runtime.renewer.release(self)
         if not engine.policy.keeps_books:
@@ -274,6 +284,8 @@ class BaseTurn:
             return
         request = caller.request(self.id)
         request["began"] = self._hold.began
+        if self._label:
+            request["label"] = self._label
         if self._terms.message and operation is calls.SETTLE:
             request["message"] = True
         if quiet:
@@ -281,6 +293,12 @@ class BaseTurn:
         write = write_of(
             engine, caller, operation, request, spend, self._hold.reserved_in, self._hold.windows
         )
+        try:
+            if heirs:
+                yield from renewal.checkpoint(engine, heirs)
+        except BaseException:
+            self._runtime.booker.book_later(write)
+            raise
         if (yield from self._runtime.booker.book(write)):
             for_model = engine.model_windows.of(self.model)
             if quiet:

@@ -7,6 +7,7 @@ from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
 from redislimits.pricing import StreamMeter, Usage
+from redislimits.pricing.report import CacheFor
 
 
 class Outcome(Enum):
@@ -32,6 +33,7 @@ class Permit(NamedTuple):
 
     cap: int
     tools_off: bool = False
+    lacks_price: bool = False  # so no dollars are held, though a window limits them
 
 
 @dataclass(eq=False)
@@ -42,8 +44,11 @@ class ModelCall:
     provider: str | None
     prompt_tokens: int
     output: Output | None
+    cache_for: CacheFor = None
     meter: StreamMeter = field(init=False)
     on_reply: Callable[[Usage], None] = lambda usage: None  # told the reply's id before the caller can see it
+    on_next_event: Callable[[], None] | None = None
+    is_accepted: bool = False  # the provider has begun a reply that is no error
     _whole: Usage | None = None
     _tries_for_id: int = 3  # the first events may be about something else
 
@@ -57,6 +62,9 @@ class ModelCall:
     def feed(self, event: object) -> None:
         """Note one event of a streamed reply."""
         self.meter.feed(event)
+        if tell := self.on_next_event:
+            self.on_next_event = None
+            tell()
         if self._tries_for_id:
             self._tries_for_id -= 1
             with suppress(ValueError):

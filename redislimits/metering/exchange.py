@@ -26,6 +26,15 @@ _NOT_SENT = ("ConnectError", "ConnectTimeout", "PoolTimeout", "ProxyError", "Uns
 _FRAMING = (b"content-length", b"transfer-encoding")
 _COMPRESSIONS = ("gzip", "deflate", "br", "zstd")
 
+_THINKS_TOO_LONG = (
+    "A request to %s was refused, as its thinking budget leaves no room under the client's "
+    "max_output_tokens. Raise max_output_tokens, or lower the thinking budget."
+)
+_NAMES_NO_MODEL = (
+    "A request to %s names no model, so no dollars are held for it and it can overspend. "
+    "Name one in the request, or pass model= to the turn."
+)
+
 
 @dataclass
 class Meter:
@@ -108,7 +117,11 @@ def exchange(meter: Meter, link: Link, request: Any) -> Exchanging:
     try:
         permit = yield payer.open(asked.call)
     except refusals.REFUSALS as refusal:
+        if (output := asked.call.output) and output.least > output.most:
+            meter.warn_once(_THINKS_TOO_LONG, asked.address.host)
         return refusals.as_response(refusal, meter.httpx)
+    if permit.lacks_price:
+        meter.warn_once(_NAMES_NO_MODEL, asked.address.host)
     return (yield from _Permitted(meter, link, request, asked, payer, permit).run())
 
 
@@ -141,6 +154,7 @@ class _Permitted:
                 yield self.link.discard(response)
                 raise
             return response
+        self.asked.call.is_accepted = True
         reading = Reading(self._reader(response), self.payer, _CapCheck(self.meter, self.asked, self.permit))
         decode = "content-encoding" in response.headers
         return self._with_body(response, self.link.tap(response, decode, reading))

@@ -9,7 +9,7 @@ from typing import Protocol
 from redislimits.metering.calls import ModelCall, Outcome
 from redislimits.pricing import Usage, estimate_tokens
 from redislimits.pricing.estimates import tokens_for
-from redislimits.pricing.fields import model_name, view
+from redislimits.pricing.fields import model_name, providers_id, view
 from redislimits.pricing.report import Report
 from redislimits.pricing.tools import client_calls
 
@@ -137,20 +137,25 @@ class Whole:
 
     def end(self, finished: bool) -> Outcome:
         content, self._chunks = b"".join(self._chunks), []
+        if not (finished or content.strip()):  # gateways send blanks to keep a slow call alive
+            return Outcome.UNANSWERED
         document = None
         try:
             document = json.loads(content)
             self._call.answer(Usage.from_response(document))
             return Outcome.ANSWERED
         except (TypeError, ValueError, RecursionError):
-            if self._in_background:  # the work goes on after this reply
-                return Outcome.UNANSWERED
-        fields, output = view(document), self._estimate_output(document, content)
-        counts = (self._call.prompt_tokens, output, 0, 0, 0)
+            fields = view(document)
         report = Report(
-            counts, model_name(fields.get("model")), tool_calls=client_calls(fields), estimated=True
+            (self._call.prompt_tokens, self._estimate_output(document, content), 0, 0, 0),
+            model_name(fields.get("model")),
+            response_id=providers_id(fields.get("id")),
+            tool_calls=client_calls(fields),
+            estimated=True,
         )
         self._call.answer(Usage._from_report(report))
+        if self._in_background:  # the work goes on after this reply
+            return Outcome.UNANSWERED
         return Outcome.ANSWERED if finished else Outcome.STOPPED
 
     def _estimate_output(self, document: object, content: bytes) -> int:

@@ -1,16 +1,19 @@
 """What a request may cost, and the body to send once its terms are known."""
 
 import json
+import re
 from typing import NamedTuple
 
 from redislimits.metering.apis import Api, Body, model_at
 from redislimits.metering.calls import ModelCall, Output, Permit
 from redislimits.pricing.estimates import estimate_tokens, tokens_for
 from redislimits.pricing.fields import model_name
+from redislimits.pricing.report import CacheFor
 
 # Held for a call whose cap is left alone. Its own cap is often a hundred times the usual reply.
 _USUAL_OUTPUT = 1000
 _MOST_CHOICES = 10_000  # more than any provider takes; it keeps a mistyped `n` within what can be held
+_FOR_AN_HOUR = re.compile(rb'"ttl"\s*:\s*"1h"')
 
 
 class Address(NamedTuple):
@@ -33,6 +36,13 @@ def _prompt_tokens(body: Body | None, content: bytes) -> int:
         return tokens_for(len(content)) if body is None else estimate_tokens(body)
     except (TypeError, ValueError, RecursionError):
         return tokens_for(len(content))
+
+
+def _cache_for(content: bytes) -> CacheFor:
+    """The marker may be at any depth. In a prompt's text its quotes are escaped, so that is no match."""
+    if b'"cache_control"' not in content:
+        return None
+    return "1h" if _FOR_AN_HOUR.search(content) else "5m"
 
 
 class ModelRequest:
@@ -58,7 +68,7 @@ class ModelRequest:
         self.streams = bool(self._api.body.get("stream")) or ":stream" in address.path
         self.in_background = self._api.body.get("background") is True
         output = self._output(most_output) if api.generates else None
-        self.call = ModelCall(model, provider, _prompt_tokens(body, content), output)
+        self.call = ModelCall(model, provider, _prompt_tokens(body, content), output, _cache_for(content))
 
     def _output(self, most: int | None) -> Output:
         own, choices = self._own_cap, min(self._api.choices, _MOST_CHOICES)

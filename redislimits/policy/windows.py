@@ -24,6 +24,7 @@ from redislimits.policy import amounts, durations
 from redislimits.policy.amounts import Money
 from redislimits.policy.calendar import Anchor, Periods, checked_anchor, zone_name
 from redislimits.policy.durations import MILLISECOND, Duration
+from redislimits.policy.model_names import is_only_a_prefix
 from redislimits.policy.validation import Validated, parsed_by
 from redislimits.policy.who import Who, identifier
 
@@ -71,7 +72,7 @@ def _patterns(value: object) -> tuple[str, ...]:
         raise ValueError(f"models can have at most {_MOST_PATTERNS} patterns, got {len(value)}")
     patterns = tuple(identifier(each.strip(), "models: a pattern") for each in value)
     for pattern in patterns:
-        if pattern == "!" or pattern.endswith("/*"):
+        if pattern == "!" or is_only_a_prefix(pattern.removeprefix("!")):
             raise ValueError(
                 f"models: {pattern!r} names no model, as prefixes are ignored: write 'claude-*', say"
             )

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from redislimits.errors import ConfigError, quoted
-from redislimits.pricing.names import split
+from redislimits.policy.model_names import split
 from redislimits.pricing.rates import Price, Rates
 
 _RELEASE_DATE = re.compile(r"[-@](\d{4}-\d\d-\d\d|\d{8}|\d{3,4})$")

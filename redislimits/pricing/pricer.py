@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 from redislimits.errors import ConfigError, UnpricedModel, quoted
 from redislimits.policy.amounts import EXACT, ZERO
+from redislimits.policy.model_names import is_free, says_more, split, stem
 from redislimits.policy.validation import suggestion
 from redislimits.pricing.bill import Bill
-from redislimits.pricing.names import is_free, says_more, split, stem
 from redislimits.pricing.own import OwnPrices
 from redislimits.pricing.rates import Rates
-from redislimits.pricing.report import Report, Variant
+from redislimits.pricing.report import CacheFor, Report, Variant
 from redislimits.pricing.table import table_rates
 from redislimits.pricing.usage import Usage
 
@@ -80,13 +80,24 @@ class Pricer:
         self._log(bill)
         return bill.usd
 
-    def quote(self, model: str, provider: str | None, input_tokens: int, output_tokens: int) -> Decimal:
+    def quote(
+        self,
+        model: str,
+        provider: str | None,
+        input_tokens: int,
+        output_tokens: int,
+        cache_for: CacheFor = None,
+    ) -> Decimal:
         """The unrounded price of a call that is yet to be made. Raises `UnpricedModel` if it has none."""
         rates = self._rates(provider, model)
         if rates is None:
             self._reject([_describe(provider, model)])
             return ZERO
-        return rates.cost((input_tokens, output_tokens, 0, 0, 0))
+        usd = rates.cost((input_tokens, output_tokens, 0, 0, 0))
+        if cache_for is None:
+            return usd
+        for_an_hour = input_tokens if cache_for == "1h" else 0
+        return max(usd, rates.cost((input_tokens, output_tokens, 0, input_tokens, for_an_hour)))
 
     def cost(
         self, usage: Usage, model: str | None, provider: str | None, turn_model: str | None

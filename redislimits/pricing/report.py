@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from decimal import Decimal
-from typing import NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from redislimits.policy.amounts import MAX_CHARGE, count
 
@@ -17,6 +17,7 @@ COUNT_NAMES = (
 Counts: TypeAlias = tuple[int, int, int, int, int]  # in the order of COUNT_NAMES
 Variant: TypeAlias = tuple[tuple[str, str], ...]  # such as (("service_tier", "flex"),)
 Extras: TypeAlias = tuple[tuple[str, int], ...]  # such as (("input_audio", 44),)
+CacheFor: TypeAlias = Literal["5m", "1h"] | None  # how long a request asks for its prompt to be cached
 
 
 def checked(*values: object) -> Counts:

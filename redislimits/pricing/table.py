@@ -7,7 +7,7 @@ from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
 from redislimits.policy.amounts import EXACT
-from redislimits.pricing.names import is_free, split
+from redislimits.policy.model_names import is_free, split
 from redislimits.pricing.rates import Rates
 from redislimits.pricing.report import Variant
 

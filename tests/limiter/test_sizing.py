@@ -17,6 +17,7 @@ from redislimits import (
     UnpricedModel,
     Usage,
 )
+from redislimits.errors import InvalidWindow
 from tests.limiter.common import refusal, spend
 
 PRICES = {"m": Price(input=3, output=15), "cheap": Price(input="0.15", output="0.6")}
@@ -224,3 +225,36 @@ def test_a_window_for_some_models_takes_personal_limits_and_resets(make):
     assert limiter.spending("anna")["opus"].remaining_usd == 4
     limiter.reset_window("opus", user="anna")
     assert limiter.spending("anna")["opus"].remaining_usd == 5
+
+
+def test_a_turn_that_reserves_after_midnight_spends_the_new_days_room(make, clock):
+    limiter = make(Calendar("day", usd=1), turn=TurnRules(lease="3h", max_duration=None))
+    clock.advance("23h")
+    turns = [limiter.begin("anna") for _ in range(2)]
+    clock.advance("2h")
+    turns[0].reserve(usd="0.8")
+    turns[0].record(usd="0.8")
+    assert turns[0].settle()["day"].spent_usd == Decimal("0.8")
+    with pytest.raises(LimitExceeded):
+        turns[1].reserve(usd="0.8")
+
+
+def test_a_step_is_priced_as_the_model_that_was_reserved_for_it(make):
+    turn = make(Total(usd=10), prices=PRICES).begin("anna", model="cheap")
+    turn.reserve(model="m", max_output_tokens=1000)
+    turn.record(Usage(0, 1000))
+    assert turn.cost_usd == Decimal("0.015")
+
+
+def test_a_turn_that_ends_on_its_own_refused_step_costs_nothing(make):
+    limiter = make(Total(usd=1), prices=PRICES)
+    with pytest.raises(LimitExceeded), limiter.turn("anna", model="m", prompt=PROMPT) as turn:
+        turn.reserve(usd=2)
+    assert limiter.spending("anna")["total"].spent_usd == 0
+
+
+@pytest.mark.parametrize("pattern", ["anthropic/*", "openai:*", "anthropic.*", "!us.anthropic.*", "!"])
+def test_a_pattern_that_is_only_a_prefix_is_an_error(pattern):
+    with pytest.raises(InvalidWindow, match="names no model"):
+        Total(usd=1, id="some", models=["*", "llama3:*", pattern])
+    assert Total(usd=1, id="some", models=["*", "llama3:*"]).models

@@ -11,7 +11,7 @@ import pytest
 from examples.provider import Reply
 from redislimits import Total
 from redislimits.metering.calls import ModelCall, Outcome, Output
-from redislimits.metering.replies import Events
+from redislimits.metering.replies import Events, Whole
 from redislimits.pricing import Usage, estimate_tokens
 from tests.metering.common import CHAT, GEMINI, GEMINI_STREAM, HELLO, MESSAGES, RESPONSES, usd
 from tests.servers import free_port, wait_until
@@ -218,7 +218,7 @@ def test_a_body_that_is_not_the_gzip_it_claims_fails_as_it_would_without_us(any_
     app.provider.answer(Reply(raw=gzip.compress(b"{}")[::-1], headers={"Content-Encoding": "gzip"}))
     with pytest.raises(httpx2.DecodingError), app.turn():
         app.post()
-    assert entries(app) == [(usd(PROMPT), True)]
+    assert entries(app) == [(usd(PROMPT, 1000), True)]
 
 
 def test_counts_that_cannot_be_true_are_not_believed(app):
@@ -256,3 +256,20 @@ def test_token_windows_need_no_prices(app):
     with app.turn():
         app.post(model="house-7b")
     assert (app.sent["max_tokens"], app.window().spent_tokens) == (300, 4 + 5)
+
+
+def test_a_background_response_recorded_by_hand_as_well_counts_once(app):
+    app = app()
+    app.provider.answer(Reply(raw=b'{"id": "resp_1", "status": "queued", "output": [], "usage": null}'))
+    with app.turn() as turn:
+        app.post(RESPONSES, background=True, max_output_tokens=300)
+        usage = {"input_tokens": 4, "output_tokens": 200}
+        turn.record({"id": "resp_1", "object": "response", "model": "m", "usage": usage})
+    assert app.spent() == usd(estimate_tokens({"input": HELLO}), 300)
+
+
+@pytest.mark.parametrize("blanks", [b"", b"\n \n"])
+def test_a_reply_that_is_lost_before_its_first_word_was_never_answered(blanks):
+    reader = Whole(ModelCall("m", None, 10, Output(300)), 300, in_background=False)
+    reader.read(blanks)
+    assert reader.end(finished=False) is Outcome.UNANSWERED

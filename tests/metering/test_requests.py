@@ -325,3 +325,33 @@ def test_a_body_that_is_streamed_is_read_first(app):
     with app.turn():
         app.client(max_output_tokens=500).post(CHAT, content=iter([b'{"model":', b' "m", "prompt": "Hi"}']))
     assert (app.sent, app.spent()) == ({"model": "m", "prompt": "Hi", "max_tokens": 500}, app.provider.usd)
+
+
+@pytest.mark.parametrize(("marker", "rate"), [({"type": "ephemeral"}, "3.75"), ({"ttl": "1h"}, "6")])
+def test_a_prompt_that_asks_to_be_cached_is_held_at_the_price_of_writing_it(app, marker, rate):
+    app = app()
+    asked = {"model": "claude-sonnet-4-5", "max_tokens": 100}
+    system = [{"type": "text", "text": "word " * 800, "cache_control": marker}]
+    tokens = estimate_tokens({"messages": HELLO, "system": system})
+    held = held_during(app, MESSAGES, system=system, **asked)
+    assert 0 <= held - usd(0, 100) - tokens * Decimal(rate) / 10**6 <= Decimal("0.000001")
+    quoted = json.dumps({"cache_control": marker})
+    tokens = estimate_tokens({"messages": HELLO, "system": quoted})
+    assert held_during(app, MESSAGES, system=quoted, **asked) == usd(tokens, 100)
+
+
+def test_a_call_that_names_no_model_says_once_that_it_holds_no_dollars(app, caplog):
+    app = app()
+    with app.turn(model="m"):
+        app.post(model=None)
+    assert "no dollars are held" not in caplog.text
+    with app.turn():
+        app.post(model=None), app.post(model=None)
+    assert caplog.text.count("no dollars are held") == 1
+
+
+def test_a_thinking_budget_above_the_clients_cap_is_named_as_the_cause(app, caplog):
+    app = app()
+    app.client(max_output_tokens=1000)
+    assert [app.post(reasoning={"max_tokens": 2000}).status_code for _ in range(2)] == [429, 429]
+    assert caplog.text.count("Raise max_output_tokens, or lower the thinking budget") == 1

@@ -62,10 +62,17 @@ def text_of(tokens):
 class Running:
     real: object
     turn: Turn
-    estimate: Spend | None  # of its prompt
+    prompt: int
+    is_priced: bool
     asked: str | None  # the model that it named last
     recorded: list = field(default_factory=list)
     ticket: str | None = None
+
+    @property
+    def estimate(self):
+        price = PRICES[self.asked][0] if self.is_priced and self.asked else 0
+        unknown = self.is_priced and not self.asked
+        return Spend(self.prompt * price, self.prompt, unknown) if self.prompt else None
 
     def saved(self):
         """What a lapse would bill after a checkpoint."""
@@ -250,12 +257,11 @@ class LimiterMachine(RuleBasedStateMachine):
             and meter.spent("unknown", self.model.now)
             for window, subject, meter in self.model.windows_of(caller)
         )
-        price = PRICES[model][0] if priced and model else 0
-        estimate = Spend(prompt * price, prompt, priced and not model) if prompt else None
-        turn = self.model.admit(real.id, caller, request, cap, estimate)
-        self.thresholds.wrote(turn)
-        self.running.append(Running(real, turn, estimate, model))
-        return self.running[-1]
+        running = Running(real, None, prompt, priced, model)
+        running.turn = self.model.admit(real.id, caller, request, cap, running.estimate)
+        self.thresholds.wrote(running.turn)
+        self.running.append(running)
+        return running
 
     def check_the_wait(self, caller, request, refusal):
         """Live through the wait in a copy of the ledger, so that the run itself stays where it is."""

@@ -3,8 +3,8 @@ from decimal import Decimal
 import pytest
 
 from redislimits.errors import UnpricedModel
+from redislimits.policy.model_names import bare
 from redislimits.pricing import Price, Usage
-from redislimits.pricing.names import bare
 from tests.pricing.helpers import billed, make_pricer
 
 

@@ -41,6 +41,11 @@ def bare(model: str) -> str:
     return name[found.end() :] if (found := _BEDROCK_PREFIX.match(name)) else name
 
 
+def is_only_a_prefix(pattern: str) -> bool:
+    """Whether a pattern names nothing but a provider, as `openai/*` and `us.anthropic.*` do."""
+    return pattern != "*" and pattern.endswith("*") and bare(f"{pattern[:-1]}x") == "x"
+
+
 def stem(model: str) -> str:
     """What two names of one model have in common, whatever their seller, region, release or route."""
     return _RELEASE.sub("", bare(model).lower()).replace(".", "-")
