@@ -154,6 +154,12 @@ def test_a_file_that_limits_nothing_says_so(load, caplog, text, overrides, warns
     assert ("limits.toml has no [[windows]] and no budget" in caplog.text) == warns
 
 
+@pytest.mark.parametrize("in_the_file", [True, False])
+def test_windows_that_are_replaced_in_code_are_not_dropped_in_silence(load, caplog, in_the_file):
+    load(REDIS + in_the_file * (WINDOW + "usd = 5"), windows=[Total(usd=1)])
+    assert ("so those are not enforced" in caplog.text) == in_the_file
+
+
 def test_the_budget_shorthand(load):
     limiter = load(REDIS + 'period = "week"\nbudget = {user = 10.5, chat = "$2"}')
     readings = limiter.spending("anna", "c1")

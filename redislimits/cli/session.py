@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import threading
+import traceback
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack
 from datetime import datetime
@@ -68,7 +69,11 @@ def _caller(engine: Engine, subject: Subject, scopes: Collection[str]) -> Steps[
     except RedisLimitsError:
         raise
     except Exception as error:
-        raise Failure(f"a ceiling or anchor function, budget or exempt raised {quoted(error)}") from error
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        raise Failure(
+            f"a ceiling or anchor function, budget or exempt raised {quoted(error)} "
+            f"in {place.name} ({place.filename}, line {place.lineno})"
+        ) from error
     return caller
 
 

@@ -195,4 +195,10 @@ def load(cls: Callable[..., L], path: str | os.PathLike[str], overrides: Mapping
             "If that is meant, write windows = [] at its top.",
             os.fspath(path),
         )
+    if "windows" in overrides and file.get("windows"):
+        log.warning(
+            "windows= replaces the [[windows]] of %s, so those are not enforced. Declare all windows in one "
+            "place, and if that is in code, run the redislimits command with --app.",
+            os.fspath(path),
+        )
     return limiter

@@ -243,9 +243,15 @@ class BaseTurn:
             block, self._blocks = self._blocks[-1], self._blocks[:-1]
             block.end()
         if self._state is State.OPEN:
-            yield from self._settle(calls.SETTLE, error, quiet=True)
+            operation = calls.CANCEL if self._got_only_refusals(error) else calls.SETTLE
+            yield from self._settle(operation, error, quiet=True)
         if error and (refusal := refusal_behind(error)):
             raise refusal from error
+
+    def _got_only_refusals(self, error: BaseException | None) -> bool:
+        """Such a turn gives its message back, like one that was refused at its admission."""
+        was_refused = self.refusal or (error and error is self._refused_step)
+        return bool(was_refused) and not self._has_spend and self._recording.unread is None
 
     def _settle(
         self,

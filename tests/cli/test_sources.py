@@ -103,7 +103,8 @@ def test_a_failing_function_is_one_line_and_stops_no_write(cli, module, server, 
     ran = subprocess.run(
         [sys.executable, "-m", "redislimits", "status", "anna", "--app", app], capture_output=True
     )
-    assert (ran.returncode, ran.stderr.count(b"\n")) == (1, 1) and b"raised KeyError('anna')" in ran.stderr
+    assert (ran.returncode, ran.stderr.count(b"\n")) == (1, 1)
+    assert b"raised KeyError('anna') in <lambda> (" in ran.stderr
     assert "Blocked" in cli("block", "anna", "--app", app)
     assert "service-total" in cli("status", "--app", app)
 

@@ -211,6 +211,18 @@ def test_only_an_exception_that_carries_the_refusal_is_replaced(app):
     assert leaves(cancelled) is asyncio.CancelledError
 
 
+def test_a_turn_that_got_only_refusals_keeps_no_message(app):
+    app = app(Total(usd=usd(PROMPT, 500), messages=5))
+    with app.turn():
+        assert app.post().status_code == 429
+    with pytest.raises(LimitExceeded), app.turn() as turn:
+        turn.reserve(usd=1)
+    assert app.window().spent_messages == 0
+    with app.turn():
+        assert [app.post(max_tokens=10).status_code, app.post().status_code] == [200, 429]
+    assert app.window().spent_messages == 1
+
+
 def test_nothing_refuses_an_unchecked_turn(app):
     app = app(Total(usd=0), turn=TurnRules(max_tool_calls=1))
     app.client(max_output_tokens=500)
