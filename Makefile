@@ -3,13 +3,16 @@ PYTHON ?= python3
 # Tests start many processes that import large SDKs, and compiling those each time takes minutes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-oldest lint bench
+.PHONY: demo test test-full-size test-oldest lint bench
 
 demo: .venv-demo/installed
 	.venv-demo/bin/redislimits demo
 
 test: .venv/installed
-	.venv/bin/pytest -n 3 --dist worksteal
+	.venv/bin/pytest -n 3 --dist worksteal -m 'not full_size'
+
+test-full-size: .venv/installed
+	.venv/bin/pytest -n 2 --dist worksteal -m full_size $$(grep -rl --include='*.py' mark.full_size tests)
 
 test-oldest: .venv-oldest/installed
 	.venv-oldest/bin/pytest -n 3 --dist worksteal tests/outages tests/cli/test_doctor.py \

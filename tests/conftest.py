@@ -16,8 +16,12 @@ from tests.servers import BINARY, Cluster, Server
 PRICES = {"m": Price(input=1, output=1)}
 
 
-def pytest_collection_finish():
+def pytest_sessionstart():
     """The SDKs that tests import leave millions of objects, which every full collection would visit."""
+    gc.set_threshold(1_000_000)
+
+
+def pytest_collection_finish():
     gc.freeze()
     gc.set_threshold(10_000)
 

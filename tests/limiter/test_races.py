@@ -85,6 +85,7 @@ def quarter_of_the_trace(url, namespace, usages, number):
     return admitted, highest
 
 
+@pytest.mark.full_size
 def test_four_replicas_never_pass_fifty_dollars_on_the_trace(race, server, namespace):
     usages = [usage for _, usage in trace.requests()]
     admitted, highest = zip(

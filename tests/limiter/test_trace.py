@@ -8,6 +8,7 @@ from tests.limiter import trace
 MINUTE, FIVE_MINUTES = Rolling("60s", tokens=400_000), FirstUse("5m", usd=6)
 
 
+@pytest.mark.full_size
 @pytest.mark.parametrize(
     ("windows", "expected"),
     [

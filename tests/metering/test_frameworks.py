@@ -143,6 +143,7 @@ def figures(shown):
     return map(Decimal, re.findall(r"  \$([\d.]+)", shown))
 
 
+@pytest.mark.full_size
 def test_fifty_agents_in_three_processes_race_for_a_dollar():
     command = [sys.executable, "-m", "examples.agents"]
     done = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True, timeout=900)

@@ -36,6 +36,7 @@ LOG = """at,user,org,usd
 """
 
 
+@pytest.mark.full_size
 def test_the_trace_gives_its_known_totals(cli, write):
     window = '{ kind = "rolling", duration = "60s", tokens = 400000 }'
     write("limits.toml", f"windows = [{window}]\n[prices.m]\ninput = 2.5\noutput = 10")
