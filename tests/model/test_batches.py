@@ -150,35 +150,66 @@ def contents(client, namespace):
     return {key: (read[client.type(key)](key), client.pttl(key) == -1) for key in keys}
 
 
+class Twins:
+    """`alone` makes its calls one by one, and `repeat` sends them to the other database in batches."""
+
+    def __init__(self, build, server):
+        self.urls = [f"{server.url}/{database}" for database in (1, 2)]
+        rules = TurnRules(lease="1h", min_output_tokens=2, max_concurrent=5, max_duration=None)
+        self.alone, self._batched = (
+            build(url, *WINDOWS, turn=rules, feed_for="90d", on_threshold=id) for url in self.urls
+        )
+        self._made, self.sent, self.scripts = [], Counter(), Counter()
+        stamp = self.alone._engine.ledger._stamp
+        self.alone._engine.ledger._stamp = lambda batch, now: self._made.extend(batch) or stamp(batch, now)
+        self._batched._engine.ledger.on_reply = lambda script, seconds: self.scripts.update([script])
+
+    def repeat(self):
+        for name, group in itertools.groupby(self._made, lambda each: each.operation.name):
+            batch = list(group)
+            copies = [
+                Submission(each.operation, Job(each.job.plan, each.job.keys), each.request) for each in batch
+            ]
+            self._batched._wire.run(self._batched._engine.ledger.run_all(copies))
+            assert [each.reply for each in copies] == [each.reply for each in batch]
+            self.sent[name] += len(batch)
+        self._made.clear()
+
+    def compare(self, namespace):
+        with contextlib.ExitStack() as stack:
+            alone, batched = (
+                stack.enter_context(redis.Redis.from_url(url, decode_responses=True)) for url in self.urls
+            )
+            assert contents(batched, namespace) == contents(alone, namespace)
+
+
 @pytest.mark.parametrize(("fixture", "seed"), [("server", 1), ("evalsha", 2)])
 def test_a_batch_leaves_the_answers_and_the_ledger_that_its_calls_would(
     request, build, clock, namespace, fixture, seed
 ):
-    urls = [f"{request.getfixturevalue(fixture).url}/{database}" for database in (1, 2)]
-    rules = TurnRules(lease="1h", min_output_tokens=2, max_concurrent=5, max_duration=None)
-    alone, batched = (build(url, *WINDOWS, turn=rules, feed_for="90d", on_threshold=id) for url in urls)
-    calls, made, scripts = Calls(alone, clock, seed), [], Counter()
-    ledger, stamp = batched._engine.ledger, alone._engine.ledger._stamp
-    alone._engine.ledger._stamp = lambda batch, now: made.extend(batch) or stamp(batch, now)
-    ledger.on_reply = lambda script, seconds: scripts.update([script])
-    sent = Counter()
+    twins = Twins(build, request.getfixturevalue(fixture))
+    calls = Calls(twins.alone, clock, seed)
+    for number in range(1, 161):
+        clock.advance(calls.random.choice(["1ms", "1ms", "1m", "20m", "1h", "5h"]))
+        calls.round()
+        twins.repeat()
+        if number % 20 == 0:
+            twins.compare(namespace)
+    calls.running.clear()
+    assert len(twins.sent) == 12 and all(twins.sent[name] > twins.scripts[name] for name in twins.sent)
 
-    with contextlib.ExitStack() as stack:
-        clients = [stack.enter_context(redis.Redis.from_url(url, decode_responses=True)) for url in urls]
-        for number in range(1, 161):
-            clock.advance(calls.random.choice(["1ms", "1ms", "1m", "20m", "1h", "5h"]))
-            calls.round()
-            for _, group in itertools.groupby(made, lambda each: each.operation.name):
-                batch = list(group)
-                copies = [
-                    Submission(each.operation, Job(each.job.plan, each.job.keys), each.request)
-                    for each in batch
-                ]
-                batched._wire.run(ledger.run_all(copies))
-                assert [each.reply for each in copies] == [each.reply for each in batch], f"round {number}"
-                sent[batch[0].operation.name] += len(batch)
-            made.clear()
-            if number % 20 == 0:
-                assert contents(clients[1], namespace) == contents(clients[0], namespace), f"round {number}"
-        calls.running.clear()
-    assert len(sent) == 12 and all(sent[name] > scripts[name] for name in sent), (sent, scripts)
+
+def test_a_lapsed_hold_that_a_refused_call_left_alone_is_swept_by_the_next(server, build, clock, namespace):
+    twins = Twins(build, server)
+    lapsed = twins.alone.begin("anna", model="m", prompt="word")
+    twins.repeat()
+    clock.advance("40m")
+    live = twins.alone.begin("anna")
+    twins.repeat()
+    clock.advance("40m")
+    with pytest.raises(LimitExceeded):
+        lapsed.reserve(tokens=10_000)
+    live.reserve(tokens=3)
+    twins.repeat()
+    twins.compare(namespace)
+    assert twins.scripts["reserve"] < twins.sent["reserve"]
