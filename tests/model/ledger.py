@@ -133,14 +133,17 @@ class Ledger(Books):
 
     # A turn's life
 
-    def _enter_periods(self, subject, turn):
+    def _enter_periods(self, subject, turn, *, is_admission):
+        """A lapse is split between plan and credits by the ceilings of the admission."""
         for window, meter in self.meters_of(subject, turn.caller):
-            turn.ceilings[window] = self.ceilings(window, turn.caller, turn.plan)
-            meter.arrive(self.now, turn.ceilings[window])
+            ceilings = self.ceilings(window, turn.caller, turn.plan)
+            if is_admission or not window.credits:
+                turn.ceilings[window] = ceilings
+            meter.arrive(self.now, ceilings)
             turn.places[window] = meter.place(self.now)
 
     def _enter(self, subject, turn):
-        self._enter_periods(subject, turn)
+        self._enter_periods(subject, turn, is_admission=True)
         if subject.account:
             turn.funded = subject.account.balance(self.now) > 0
 
@@ -219,7 +222,7 @@ class Ledger(Books):
             wanted, hold = asked.plus(subject.share_of(recorded) or Spend()), subject.holds[turn]
             turn.reserved[subject] = wanted.at_least(turn.reserved.get(subject, Spend()))
             if any(getattr(wanted, unit) > getattr(hold.covered(), unit) for unit in AMOUNTS):
-                self._enter_periods(subject, turn)
+                self._enter_periods(subject, turn, is_admission=False)
             self._hold(subject, turn, wanted.at_least(hold.covered()))
             hold.estimate = subject.share_of(saved)
         return verdict
