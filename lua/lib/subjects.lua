@@ -133,6 +133,9 @@ end
 function subjects.sweep(call, own_id)
   if call.has_due then
     require("lib.holds.lapses").sweep(call, subjects.payer_first(call), own_id)
+    if call.has_lapses and call.feed and call.plan.thresholds then -- this call may go no further
+      require("lib.thresholds").cross(call, call.request.id .. "@" .. server.text(call.now), true)
+    end
   end
 end
 

@@ -29,6 +29,7 @@ local function claim(subject, window, field, owner, span, now)
 end
 
 local function cross(call, subject, window, event, state, owner, events)
+  local announces = events and call.plan.announces
   local plan, now = call.plan, call.now
   event.starts, event.ends = windows.kinds[window.kind].bounds(window, state, now)
   event.limit = window[event.unit] or 0
@@ -38,8 +39,8 @@ local function cross(call, subject, window, event, state, owner, events)
   for _, share in ipairs(plan.thresholds) do
     if event.used / event.limit >= share + 0 then
       local field, span = "fired_" .. event.unit .. "_" .. share, not state and window.width
-      local delivers, is_new = claim(subject, window, field, plan.announces and owner or NOBODY, span, now)
-      if delivers and plan.announces then
+      local delivers, is_new = claim(subject, window, field, announces and owner or NOBODY, span, now)
+      if delivers and announces then
         events[#events + 1] = {
           window.name, event.unit, share, event.used, event.limit, event.starts, event.ends,
         }
@@ -52,7 +53,8 @@ local function cross(call, subject, window, event, state, owner, events)
 end
 
 -- The events that `owner` must deliver: { window, unit, threshold, used, limit, starts, ends }.
-function thresholds.cross(call, owner)
+-- With `feed_only`, it delivers none, and a later call can.
+function thresholds.cross(call, owner, feed_only)
   local events, lowest, now = nil, call.plan.thresholds[1] + 0, call.now
   for i = 1, #call.subjects do
     local subject = call.subjects[i]
@@ -62,7 +64,7 @@ function thresholds.cross(call, owner)
       local usd, tokens, messages, _, state = windows.kinds[window.kind].spent(subject, window, now, true)
       if window.usd and usd / window.usd >= lowest or window.tokens and tokens / window.tokens >= lowest
         or window.messages and messages / window.messages >= lowest then
-        events = events or {}
+        events = events or not feed_only and {}
         for index, used in ipairs({ usd, tokens, messages }) do
           cross(call, subject, window, { unit = UNITS[index], used = used }, state, owner, events)
         end

@@ -114,8 +114,9 @@ class Ledger:
     def _sweep(self, submission: Submission[Any]) -> Steps[None]:
         """Has lapsed holds booked, a bounded part by each script, before the submission goes again."""
         count, submission.unswept = min(submission.unswept // _LAPSES_PER_SCRIPT, _MOST_SWEEPS), 0
+        job, about = submission.job, submission.request.get("about", "{}")
         sweeps = [
-            Submission(calls.SWEEP, Job(submission.job.plan, submission.job.keys), calls.Turn(id=new_id()))
+            Submission(calls.SWEEP, Job(job.plan, job.keys), calls.Turn(id=new_id(), about=about))
             for _ in range(count)
         ]
         yield from self._try_batches([[sweep] for sweep in sweeps])

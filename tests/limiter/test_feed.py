@@ -5,7 +5,17 @@ from decimal import Decimal
 
 import pytest
 
-from redislimits import Calendar, ConfigError, LedgerUnavailable, Limiter, Rolling, Total, Usage
+from redislimits import (
+    Calendar,
+    ConfigError,
+    LedgerUnavailable,
+    Limiter,
+    LimitExceeded,
+    Rolling,
+    Total,
+    TurnRules,
+    Usage,
+)
 from tests.limiter.common import at, refusal, spend
 
 ACME, SEARCH = {"org": "acme"}, {"feature": '=cmd()\n"\x1b[2J'}
@@ -220,3 +230,31 @@ def test_a_trickle_of_events_does_not_keep_a_waiting_consumer_looking(monkeypatc
         limiter.charge(usd=1, user="anna")
         assert next(limiter._feed.take("books", 100, "1m", "1m")) == pytest.approx(0.1)
         assert len(drain(limiter)) == 1  # one that does not wait looks at once
+
+
+@pytest.mark.parametrize(("dead_turns", "found_by"), [(1, "reserve"), (1, "resume"), (59, "spending")])
+def test_a_threshold_that_lapses_cross_is_told_though_no_turn_follows(make, clock, dead_turns, found_by):
+    window, told = Total(usd=dead_turns, scope="org"), []
+    options = {"feed_for": "3d", "thresholds": [1]}
+    dead = make(window, **options)
+    limiter = make(window, turn=TurnRules(lease="1h"), on_threshold=told.append, **options)
+    running, ticket = limiter.begin("anna", scopes=ACME), limiter.begin("anna", scopes=ACME).detach("1s")
+    turns = [dead.begin(user, scopes=ACME) for user in range(dead_turns)]
+    for turn in turns:
+        turn.record(usd=1)
+    dead.close()
+    clock.advance("1m")
+    if found_by == "spending":
+        limiter.spending(scopes=ACME)
+    else:
+        with pytest.raises(LimitExceeded):
+            running.reserve(1) if found_by == "reserve" else limiter.resume(ticket)
+
+    def alerts():
+        return [(event.scopes, event.data["used"]) for event in drain(limiter) if event.type == "threshold"]
+
+    assert alerts() == [(ACME, dead_turns)]
+    running.settle()
+    assert alerts() == []
+    limiter.close()
+    assert len(told) == 1
