@@ -99,8 +99,8 @@ class Payment:
         return Ask(Amounts(0, call.prompt_tokens), output)
 
     def _cap(self, output: Output) -> Cap | None:
-        if output.least > output.most and self._turn._terms.check:
-            raise LimitExceeded("reserve")  # its thinking budget is above the client's max_output_tokens
+        if output.thinks_too_long and self._turn._terms.check:
+            raise LimitExceeded("reserve")
         most = min(max(output.most, output.least), MOST_OUTPUT)
         least = min(most, max(output.least, self._engine.policy.rules.min_output_tokens))
         return Cap(most, least, min(output.choices, MOST_OUTPUT // most)) if most else None

@@ -113,14 +113,12 @@ class Spend:
         asked: str | None = None,
     ) -> Step:
         """`model` is always the one priced. `asked` stands for the turn's model, in this step alone."""
+        asked = asked or self.asked
         windows = (
-            self._windows.of(model or asked or self.asked, usage.model if usage else None)
-            if self._windows.all
-            else NONE
+            self._windows.of(model or asked, usage.model if usage else None) if self._windows.all else NONE
         )
         if usage is None:
             return Step(kind, model, provider, windows, 0, dollars(usd))
-        asked = asked or self.asked
         name, unknown = model or usage.model or asked, False
         provider = self.seller(name, provider)
         if usd is None and self._pricer:

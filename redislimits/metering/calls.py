@@ -27,6 +27,11 @@ class Output(NamedTuple):
     least: int = 0
     choices: int = 1
 
+    @property
+    def thinks_too_long(self) -> bool:
+        """Whether its thinking budget leaves no room under the client's `max_output_tokens`."""
+        return self.least > self.most
+
 
 class Permit(NamedTuple):
     """The terms on which a call may be sent."""

@@ -117,7 +117,7 @@ def exchange(meter: Meter, link: Link, request: Any) -> Exchanging:
     try:
         permit = yield payer.open(asked.call)
     except refusals.REFUSALS as refusal:
-        if (output := asked.call.output) and output.least > output.most:
+        if asked.call.output and asked.call.output.thinks_too_long:
             meter.warn_once(_THINKS_TOO_LONG, asked.address.host)
         return refusals.as_response(refusal, meter.httpx)
     if permit.lacks_price:

@@ -7,6 +7,7 @@ import inspect
 from decimal import Decimal
 
 from redislimits import AsyncLimiter, Limiter, Price
+from redislimits.pricing import estimate_tokens
 
 PRICES = {"m": Price(input=3, output=15, cache_read="0.30")}
 PAIRINGS = ["blocking", "async", "async client, blocking limiter"]
@@ -19,6 +20,7 @@ CHAT, RESPONSES, MESSAGES, EMBEDDINGS = (
 )
 GEMINI, GEMINI_STREAM = "/v1beta/models/m:generateContent", "/v1beta/models/m:streamGenerateContent"
 HELLO = [{"role": "user", "content": "Say hello to all"}]
+PROMPT = estimate_tokens({"messages": HELLO})
 
 
 def usd(input_tokens=0, output_tokens=0):

@@ -10,10 +10,7 @@ import pytest
 
 from examples.provider import Reply
 from redislimits import AsyncLimiter, Rolling, Total
-from redislimits.pricing import estimate_tokens
-from tests.metering.common import HELLO, PAIRINGS, usd
-
-PROMPT = estimate_tokens({"messages": HELLO})
+from tests.metering.common import PAIRINGS, PROMPT, usd
 
 
 @pytest.fixture(params=PAIRINGS[1:])

@@ -2,12 +2,9 @@
 
 from examples.provider import Reply
 from redislimits import Total
-from redislimits.pricing import estimate_tokens
 from tests.limiter.common import refusal
-from tests.metering.common import HELLO, usd
+from tests.metering.common import PROMPT, usd
 from tests.servers import wait_until
-
-PROMPT = estimate_tokens({"messages": HELLO})
 
 
 def test_an_unread_stream_keeps_its_room_until_it_ends(any_app):

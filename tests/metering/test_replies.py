@@ -13,10 +13,9 @@ from redislimits import Total
 from redislimits.metering.calls import ModelCall, Outcome, Output
 from redislimits.metering.replies import Events, Whole
 from redislimits.pricing import Usage, estimate_tokens
-from tests.metering.common import CHAT, GEMINI, GEMINI_STREAM, HELLO, MESSAGES, RESPONSES, usd
+from tests.metering.common import CHAT, GEMINI, GEMINI_STREAM, HELLO, MESSAGES, PROMPT, RESPONSES, usd
 from tests.servers import free_port, wait_until
 
-PROMPT = estimate_tokens({"messages": HELLO})
 STREAMS = [CHAT, "/v1/completions", RESPONSES, MESSAGES, f"{GEMINI_STREAM}?alt=sse", GEMINI_STREAM]
 FAR_FROM_ANY_ESTIMATE = {"input_tokens": 1200, "cached_tokens": 200, "output_tokens": 345}
 WORDS = " ".join(["abc"] * 40)  # each word but the first is four bytes, so one estimated token

@@ -12,9 +12,7 @@ import pytest
 from examples.provider import Provider, Reply
 from redislimits import Limiter, Price, Total, TurnRules
 from redislimits.pricing import estimate_tokens
-from tests.metering.common import CHAT, EMBEDDINGS, GEMINI, HELLO, MESSAGES, RESPONSES, usd
-
-PROMPT = estimate_tokens({"messages": HELLO})
+from tests.metering.common import CHAT, EMBEDDINGS, GEMINI, HELLO, MESSAGES, PROMPT, RESPONSES, usd
 
 
 def held_during(app, path=CHAT, **fields):

@@ -21,11 +21,9 @@ from redislimits import (
     UnpricedModel,
     Usage,
 )
-from redislimits.pricing import estimate_tokens
-from tests.metering.common import CHAT, EMBEDDINGS, GEMINI, HELLO, MESSAGES, PRICES, RESPONSES, usd
+from tests.metering.common import CHAT, EMBEDDINGS, GEMINI, HELLO, MESSAGES, PRICES, PROMPT, RESPONSES, usd
 from tests.servers import free_port, wait_until
 
-PROMPT = estimate_tokens({"messages": HELLO})
 ONE_CALL = usd(4, 5)
 TOOLS = [{"type": "function", "function": {"name": "search"}}]
 GEMINI_TOOLS = [{"functionDeclarations": [{"name": "search"}]}]

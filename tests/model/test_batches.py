@@ -196,7 +196,8 @@ def test_a_batch_leaves_the_answers_and_the_ledger_that_its_calls_would(
         if number % 20 == 0:
             twins.compare(namespace)
     calls.running.clear()
-    assert len(twins.sent) == 12 and all(twins.sent[name] > twins.scripts[name] for name in twins.sent)
+    sent, scripts = twins.sent, twins.scripts
+    assert len(sent) == 12 and all(sent[name] > scripts[name] for name in sent), (sent, scripts)
 
 
 def test_a_lapsed_hold_that_a_refused_call_left_alone_is_swept_by_the_next(server, build, clock, namespace):
