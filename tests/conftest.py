@@ -1,15 +1,15 @@
 """Servers, clocks, and limiters of both kinds on every backend."""
 
 import gc
+import hashlib
 import os
-import uuid
 
 import fakeredis
 import pytest
 
 from redislimits import AsyncLimiter, Limiter, Price
-from redislimits.testing import ManualClock
 from tests.awaited import Awaited
+from tests.clock import PatientClock
 from tests.servers import BINARY, Cluster, Server
 
 # The model "m" costs a micro-dollar a token.
@@ -61,13 +61,14 @@ def own_server(needs_server, tmp_path):
 
 
 @pytest.fixture
-def namespace():
-    return f"t{uuid.uuid4().hex[:10]}"
+def namespace(request):
+    """The same in every run, so that it cannot now and then spell what a test looks for, such as "feed"."""
+    return f"t{hashlib.sha256(request.node.nodeid.encode()).hexdigest()[:10]}"
 
 
 @pytest.fixture
-def clock():
-    return ManualClock("2026-01-01T00:00:00Z")
+def clock(monkeypatch):
+    return PatientClock("2026-01-01T00:00:00Z", monkeypatch)
 
 
 class Backend:

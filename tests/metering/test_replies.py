@@ -18,7 +18,7 @@ from tests.servers import free_port, wait_until
 
 STREAMS = [CHAT, "/v1/completions", RESPONSES, MESSAGES, f"{GEMINI_STREAM}?alt=sse", GEMINI_STREAM]
 FAR_FROM_ANY_ESTIMATE = {"input_tokens": 1200, "cached_tokens": 200, "output_tokens": 345}
-WORDS = " ".join(["abc"] * 40)  # each word but the first is four bytes, so one estimated token
+WORDS = " ".join(["fox"] * 40)  # each word but the first is four bytes, so one estimated token
 
 
 def entries(app, user="anna"):
@@ -93,7 +93,7 @@ def test_a_host_that_rejects_the_option_is_asked_again_and_remembered(any_app, s
     rejection = Reply("Unknown field: stream_options", status=status, gzip=True)
     app.provider.script = lambda request: rejection if "stream_options" in request.body else Reply(WORDS)
     with app.turn():
-        assert app.open().read().count(b"abc") == app.open().read().count(b"abc") == 40
+        assert app.open().read().count(b"fox") == app.open().read().count(b"fox") == 40
     assert ["stream_options" in request.body for request in app.provider.requests] == [True, False, False]
     assert entries(app) == [(2 * usd(PROMPT, 40), True)]
     assert len(caplog.records) == 1
