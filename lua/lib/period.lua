@@ -127,6 +127,10 @@ function period.kind(kind)
     local reopens = crossed_reset and not state.ends
     local hash, name, late = subject.hash, window.name, is_late(state, moment, now)
     if not (late or covers(state, window, moment, now)) then
+      if state == NOTHING and kind.opens_by_use and moment + window.width <= now
+        and not (terms.usd or terms.tokens) then
+        return -- its period is over. Storing it would hide that later ones, since expired, came between
+      end
       state = open(subject, window, reopens and math.max(at, moment) or moment, now)
       if not state then
         return -- another replica's window, whose counters have expired

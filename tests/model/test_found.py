@@ -342,3 +342,21 @@ def test_a_period_that_an_anchor_has_lengthened_keeps_its_spend_past_its_stored_
     anchors["anna"] = date(2025, 12, 25)
     clock.advance("10d")
     assert [limiter.spending("anna")["month"].spent_usd for _ in range(2)] == [11, 11]
+
+
+@pytest.mark.parametrize("ending", ["cancel", "settle"])
+def test_a_turn_whose_counters_expired_leaves_a_later_period_alone(make, days_pass, clock, ending):
+    """Even though an older turn, which ends first, finds no counters either."""
+    limiter = make(FirstUse("5h", tokens=100))
+    older = limiter.begin("anna")
+    clock.advance("6h")
+    late = limiter.begin("anna", prompt=prompt(8))
+    days_pass(1)
+    limiter.spending("anna")
+    days_pass(4)
+    older.record(Usage(4))
+    older.settle()
+    limiter.charge(Usage(20), user="anna")
+    if ending == "settle":
+        late.record(Usage(30))
+    assert getattr(late, ending)()["5h"].spent_tokens == 20
