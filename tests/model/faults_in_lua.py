@@ -27,6 +27,7 @@ MUTATIONS = {
         "found.at + window.width - 1",
     ),
     "windows: a period that has expired is stored again": (FOUND, "if state == NOTHING and", "if false and"),
+    "windows: a refund passes a reset that was counted afresh": (FOUND, " and not is_another_reset", ""),
     "windows: the carry is dropped": (LIMITER, "positive(handed_on(closed, unit)), old", "nil, old"),
     "windows: idle periods pay no debt": (LIMITER, "closed.idle = idle", "closed.idle = 0"),
     "windows: a turn is booked when it ends": (LIMITER, "crossed_reset and state.reset_at or began", "at"),

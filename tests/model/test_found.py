@@ -360,3 +360,20 @@ def test_a_turn_whose_counters_expired_leaves_a_later_period_alone(make, days_pa
     if ending == "settle":
         late.record(Usage(30))
     assert getattr(late, ending)()["5h"].spent_tokens == 20
+
+
+@pytest.mark.parametrize(
+    "window",
+    [FirstUse("5h", tokens=99, id="w"), Calendar("day", tokens=99, id="w"), Rolling("5h", tokens=99, id="w")],
+    ids=["first use", "calendar", "rolling"],
+)
+def test_a_refund_stays_behind_a_reset_though_resets_were_counted_afresh(make, days_pass, window):
+    limiter = make(window)
+    limiter.reset_window("w", user="anna")
+    turn = limiter.begin("anna", prompt=prompt(8))
+    days_pass(1)
+    limiter.spending("anna")
+    days_pass(4)
+    limiter.reset_window("w", user="anna")
+    limiter.charge(Usage(20), user="anna")
+    assert turn.cancel()["w"].spent_tokens == 20

@@ -32,7 +32,9 @@ local function bill(call, subject, id, hold, at)
     billed.at, billed.after = slot_time, (subject.hash.groups.log or {}).resets or 0
     billed.settled = hold.credit and call.now
     for name, terms in pairs(hold.periods) do
-      terms.billed_after = (subject.hash.groups[name] or {}).resets or 0
+      local state = subject.hash.groups[name] or {}
+      terms.billed_after = state.resets or 0
+      terms.billed_reset_at = state.resets and (state.reset_at or 0) -- the count restarts if counters expire
     end
   elseif amounts.usd + amounts.tokens + amounts.unknown > 0 then
     billed.at = nil -- two slots cannot be refunded as one

@@ -65,7 +65,9 @@ function refunds.estimate(call, subject, hold)
     amounts.credit = under.credit.logged and amounts.paid
   end
   booking.to_periods(subject, under, amounts, now, billed.settled or now, now, function(name, terms)
-    return terms.billed_after == ((subject.hash.groups[name] or {}).resets or 0)
+    local state = subject.hash.groups[name] or {}
+    local is_another_reset = terms.billed_reset_at and terms.billed_reset_at ~= (state.reset_at or 0)
+    return terms.billed_after == (state.resets or 0) and not is_another_reset
   end)
   if hold.width and notes and notes.width and billed.at and billed.at > now - notes.width then
     take_from_log(subject, billed, amounts)
