@@ -67,6 +67,12 @@ function period.kind(kind)
     return first and moment < first and first <= now
   end
 
+  -- Whether the period around `moment` has ended, where there are no counters to tell.
+  local function is_over(subject, window, moment, now)
+    local state = following(subject, window, NOTHING, moment, now)
+    return is_late(state, moment, now) or not covers(state, window, now, now)
+  end
+
   -- With `as_stored`, reads the stored period even if it has ended.
   function kind.spent(subject, window, now, as_stored)
     local state = subject.hash.groups[window.name] or NOTHING
@@ -127,9 +133,8 @@ function period.kind(kind)
     local reopens = crossed_reset and not state.ends
     local hash, name, late = subject.hash, window.name, is_late(state, moment, now)
     if not (late or covers(state, window, moment, now)) then
-      if state == NOTHING and kind.opens_by_use and moment + window.width <= now
-        and not (terms.usd or terms.tokens) then
-        return -- its period is over. Storing it would hide that later ones, since expired, came between
+      if state == NOTHING and not (terms.usd or terms.tokens) and is_over(subject, window, moment, now) then
+        return -- it brings no debt, and a period dated by so old a turn would misplace the next
       end
       state = open(subject, window, reopens and math.max(at, moment) or moment, now)
       if not state then

@@ -377,3 +377,15 @@ def test_a_refund_stays_behind_a_reset_though_resets_were_counted_afresh(make, d
     limiter.reset_window("w", user="anna")
     limiter.charge(Usage(20), user="anna")
     assert turn.cancel()["w"].spent_tokens == 20
+
+
+@pytest.mark.parametrize("days", [1, 6])
+def test_a_late_turn_starts_no_period_by_an_anchor_that_has_moved(make, days_pass, days):
+    anchors = {"anna": datetime(2025, 1, 1, tzinfo=UTC)}
+    limiter = make(Calendar("day", tokens=99, anchor=lambda who: anchors[who.user]))
+    turn = limiter.begin("anna")
+    anchors["anna"] = datetime(2025, 1, 1, 18, tzinfo=UTC)
+    days_pass(days)
+    turn.record(Usage(4))
+    turn.settle()
+    assert limiter.spending("anna")["day"].start == datetime(2026, 1, days, 18, tzinfo=UTC)
