@@ -21,14 +21,19 @@ def _check_export(result, record, books):
 
     sales = defaultdict(list)
     for change in record.changes.values():
-        if change.met_failover:
-            sales[change.action, change.org, change.id].append(change)
+        sales[change.action, change.org, change.id].append(change)
     for event_id, row in books.export.items():
         if row == (event := feed.get(event_id)):
             continue
         # The export may have read an event from a primary whose last writes were then lost.
         causes = sales[row[:3]] if type(row) is Sale else [record.claims.get(row.key)]
         excuse = next((each.excuse for each in causes if each and each.met_failover), None)
+        if not excuse and type(row) is Sale:
+            # A try that waited on a frozen primary runs when that returns, and the retry is another event.
+            waited = (
+                name for name, start, end in record.freezes for each in causes if start <= each.began <= end
+            )
+            excuse = next(waited, None)
         if not excuse and type(row) is Row and ".lapse" in event_id and record.failovers:
             # Whoever came by billed that lapse, and after the failover it was split anew.
             excuse = event and row._replace(credit=event.credit) == event and record.failovers[0].name

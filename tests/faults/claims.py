@@ -98,6 +98,7 @@ class Record:
     claims: dict[str, Claim] = field(default_factory=dict)
     changes: dict[str, Change] = field(default_factory=dict)
     failovers: list[Failover] = field(default_factory=list)
+    freezes: list[Failover] = field(default_factory=list)  # of a primary that was replaced meanwhile
 
 
 class History(NamedTuple):
@@ -107,8 +108,8 @@ class History(NamedTuple):
     killed_at: float | None = None
 
 
-def read_record(histories, failovers):
-    record = Record(failovers=failovers)
+def read_record(histories, failovers, freezes=()):
+    record = Record(failovers=failovers, freezes=list(freezes))
     events = sorted((event for history in histories for event in history.events), key=lambda each: each["at"])
     for event in events:  # in one order, as a turn may pass from one replica to another
         if event["key"]:

@@ -60,7 +60,7 @@ def run_part(kind, directory, seed, turns, faults, size=FULL):
                 if fault:
                     getattr(stage, fault)(fleet)
             fleet.finish()
-        record = read_record(fleet.histories(), stage.failovers)
+        record = read_record(fleet.histories(), stage.failovers, stage.freezes)
         books = read_ledger(stage.url(), stage.client(), record, features)
         if features:
             fleet.exporter.catch_up()

@@ -29,7 +29,7 @@ class Stage(contextlib.ExitStack):
     def __init__(self, dice, size, result):
         super().__init__()
         self.dice, self.size, self.result = dice, size, result
-        self.failovers = []
+        self.failovers, self.freezes = [], []
 
     def linger(self):
         """Around the replicas' timeout and short lease, so that some outlast a fault and others do not."""
@@ -100,8 +100,10 @@ class Stage(contextlib.ExitStack):
         with contextlib.ExitStack() as frozen:
             with self.at_risk(name, primary, standby):
                 frozen.enter_context(primary.frozen())
+            since = time.monotonic()
             take_over()
             self.linger()
+            self.freezes.append(Failover(name, since, time.monotonic()))
             with self.at_risk(name):
                 frozen.close()
                 on_return()

@@ -135,6 +135,14 @@ def test_an_export_that_lacks_or_repeats_an_event_is_found(true_books, kind):
     assert findings(record, lacking) == findings(record, repeating) == {found.EXPORT}
 
 
+@pytest.mark.parametrize(("frozen", "expected"), [((-1, 1), set()), ((2, 3), {found.EXPORT})])
+def test_a_grant_may_be_exported_twice_only_if_it_met_a_frozen_primary(true_books, frozen, expected):
+    record, books = true_books
+    record.freezes.append(Failover("primary_returns", *frozen))
+    books.export["again"] = first(books, Sale)[1]
+    assert findings(record, books) == expected
+
+
 @pytest.mark.parametrize("times", [0, 2])
 def test_a_threshold_that_was_missed_or_repeated_is_found(true_books, times):
     record, books = true_books
