@@ -117,7 +117,7 @@ class Backlog:
             raise LedgerUnavailable("Redis is unavailable: an earlier write of this turn is still waiting")
 
     def abandon(self, why: str) -> None:
-        on_their_way = {partition for batch in self._on_their_way[:] for partition in batch}
+        on_their_way = {partition for batch in list(self._on_their_way) for partition in batch}
         for write in list(self.waiting):
             self.waiting.pop(write, None)
             write.drop(why, on_their_way)

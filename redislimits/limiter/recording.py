@@ -116,7 +116,7 @@ class Recording:
 
     def stop_streams(self, *, expects_chunks: bool, keeps_unread: bool) -> None:
         """A stream that gave nothing yet is estimated, if it `keeps_unread`."""
-        for stream in self.streams[:]:
+        for stream in list(self.streams):
             stream.missed = expects_chunks and not stream.meter.seen
             if keeps_unread or stream.meter.seen:
                 self.end_stream(stream, finished=False)

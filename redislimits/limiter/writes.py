@@ -44,7 +44,7 @@ class Write:
 
     def ready(self) -> list[Partition]:
         """The user's journal says what credits paid, so it waits for the hash slot that has them."""
-        partitions = self.partitions[:]
+        partitions = list(self.partitions)  # a slice can crash Python 3.11 if another thread strikes one
         if any(each.plan.tells_split for each in partitions):
             return [each for each in partitions if "user" not in each.subjects]
         return partitions
