@@ -47,7 +47,7 @@ def export(
             raise Failure(
                 'the feed is off: set feed_for, such as feed_for = "3d", in every replica\'s limits'
             )
-        database = None if target == "-" else exits.enter_context(open_database(target, create=True))
+        database = None if target == "-" else exits.enter_context(open_database(target, warn, create=True))
         sink: Sink = Tables(database) if database else Lines(sys.stdout)
         if group is not None:
             sink.group = identifier(group, "--group")

@@ -14,7 +14,7 @@ from redislimits.cli.charts import bar, dollars
 from redislimits.cli.logs import tell
 from redislimits.cli.moments import moment
 from redislimits.cli.options import App, Config, Json, UnusedRedis
-from redislimits.cli.output import Failure, Line, columns, local, plain, show, show_json, styled
+from redislimits.cli.output import Failure, Line, columns, local, plain, show, show_json, styled, warn
 from redislimits.cli.progress import showing
 from redislimits.cli.session import policy_of
 from redislimits.cli.source import Source
@@ -166,7 +166,7 @@ def report(
     now = datetime.fromtimestamp(options.clock(), UTC) if options and options.clock else datetime.now(UTC)
     start, end = _span(since, until, month, zone, now)
     names = [name.strip() for words in by or () for name in words.split(",")]
-    with showing() as progress, open_export(target, progress) as database:
+    with showing() as progress, open_export(target, progress, warn) as database:
         from redislimits.reports import spend  # it needs SQLAlchemy, which is now known to be there
 
         progress("Summing", None)

@@ -5,7 +5,7 @@ import heapq
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime
 from itertools import groupby
@@ -13,6 +13,7 @@ from typing import Any, Self
 
 import sqlalchemy as sql
 
+from redislimits.policy.amounts import from_micro
 from redislimits.policy.config_file import without_passwords
 from redislimits.reports import tables
 from redislimits.reports.inserting import insert_many
@@ -60,11 +61,15 @@ def _among(
         yield from connection.execute(query.where(column.in_(wanted[start : start + _MOST_PARAMETERS])))
 
 
+def _cost(charge: Charge | sql.Row[Any]) -> str:
+    return f"${from_micro(charge.usd_micro)} with ${from_micro(charge.credit_usd_micro)} from credits"
+
+
 class Database:
     """`target` is a SQLAlchemy URL, or the path of a SQLite file."""
 
-    def __init__(self, target: str, *, create: bool = False) -> None:
-        self.name = without_passwords(target)
+    def __init__(self, target: str, warn: Callable[[str], None], *, create: bool = False) -> None:
+        self.name, self._warn = without_passwords(target), warn
         self._engine = _engine(target)
         try:
             self.consumer_group = self._open(create)
@@ -140,12 +145,25 @@ class Database:
         return len(new)
 
     def _new(self, connection: sql.Connection, records: Sequence[Record]) -> list[Record]:
-        unique = {record.id: record for record in records}
+        unique: dict[str, Record] = {}
+        for record in records:
+            if (first := unique.setdefault(record.id, record)) is not record:
+                self._check_repeat(first, record)
         for kind, table in _TABLES.items():
             ids = [record.id for record in unique.values() if type(record) is kind]
-            for row in _among(connection, sql.select(table.c.id), table.c.id, ids):
-                del unique[row.id]
+            amounts = (column for column in table.c if column.name.endswith("usd_micro"))
+            for row in _among(connection, sql.select(table.c.id, *amounts), table.c.id, ids):
+                self._check_repeat(row, unique.pop(row.id))
         return list(unique.values())
+
+    def _check_repeat(self, first: Record | sql.Row[Any], repeat: Record) -> None:
+        """Two primaries may each have booked a write, and nothing here shows which of them was kept."""
+        if isinstance(first, Change) or isinstance(repeat, Change) or _cost(first) == _cost(repeat):
+            return
+        self._warn(
+            f"event {repeat.id} came again with other amounts, as it can after a failover: "
+            f"kept {_cost(first)}, and left out {_cost(repeat)}"
+        )
 
     def _insert(self, connection: sql.Connection, numbered: list[tuple[int, Record]]) -> None:
         erased_at = self._erasures(connection, {record.user_id for _, record in numbered})

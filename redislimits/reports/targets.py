@@ -2,7 +2,8 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from itertools import islice
@@ -19,12 +20,14 @@ if TYPE_CHECKING:
 _BATCH = 5000
 
 
-def open_database(target: str, *, create: bool = False) -> "Database":
+def open_database(
+    target: str, warn: Callable[[str], None] = warnings.warn, *, create: bool = False
+) -> "Database":
     if find_spec("sqlalchemy") is None:
         raise BooksError("an export needs SQLAlchemy: pip install 'redislimits[sql]'")
     from redislimits.reports.database import Database
 
-    return Database(target, create=create)
+    return Database(target, warn, create=create)
 
 
 def is_database(target: str) -> bool:
@@ -50,7 +53,9 @@ def _lines(file: LogFile, progress: Progress) -> Iterator[Record]:
 
 
 @contextmanager
-def open_export(target: str, progress: Progress = unseen) -> Iterator["Database"]:
+def open_export(
+    target: str, progress: Progress = unseen, warn: Callable[[str], None] = warnings.warn
+) -> Iterator["Database"]:
     """JSON lines go into a database first, which drops their repeats and applies their erasures."""
     if is_database(target):
         with open_database(target) as database:
@@ -61,7 +66,7 @@ def open_export(target: str, progress: Progress = unseen) -> Iterator["Database"
         raise BooksError(f"{target} was not written by `redislimits export`")
     with (
         tempfile.TemporaryDirectory() as directory,
-        open_database(os.path.join(directory, "export"), create=True) as database,
+        open_database(os.path.join(directory, "export"), warn, create=True) as database,
     ):
         records = _lines(file, progress)
         while batch := list(islice(records, _BATCH)):

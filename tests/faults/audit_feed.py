@@ -28,15 +28,18 @@ def _check_export(result, record, books):
         # The export may have read an event from a primary whose last writes were then lost.
         causes = sales[row[:3]] if type(row) is Sale else [record.claims.get(row.key)]
         excuse = next((each.excuse for each in causes if each and each.met_failover), None)
-        if not excuse and type(row) is Sale:
-            # A try that waited on a frozen primary runs when that returns, and the retry is another event.
+        is_split_anew = type(row) is Row and event and row._replace(credit=event.credit) == event
+        if not excuse and (type(row) is Sale or is_split_anew):
+            # A try that waited on a frozen primary runs when that returns, on books that are out of date.
             waited = (
-                name for name, start, end in record.freezes for each in causes if start <= each.began <= end
+                name
+                for name, start, end in record.freezes
+                for each in causes
+                if each and each.began <= end and start <= each.ended
             )
             excuse = next(waited, None)
-        if not excuse and type(row) is Row and ".lapse" in event_id and record.failovers:
-            # Whoever came by billed that lapse, and after the failover it was split anew.
-            excuse = event and row._replace(credit=event.credit) == event and record.failovers[0].name
+        if not excuse and is_split_anew and ".lapse" in event_id and record.failovers:
+            excuse = record.failovers[0].name  # whoever came by billed that lapse, before it and after
         result.require(excuse, EXPORT, f"{event_id} was exported as {row}, but the feed has {event}")
         result.counts[f"exported only {excuse}"] += 1
 

@@ -143,6 +143,18 @@ def test_a_grant_may_be_exported_twice_only_if_it_met_a_frozen_primary(true_book
     assert findings(record, books) == expected
 
 
+@pytest.mark.parametrize(
+    ("frozen", "field", "expected"),
+    [((-1, 1), "credit", set()), ((2, 3), "credit", {found.EXPORT}), ((-1, 1), "usd", {found.EXPORT})],
+)
+def test_only_the_split_of_a_charge_that_met_a_frozen_primary_may_differ(true_books, frozen, field, expected):
+    record, books = true_books
+    record.freezes.append(Failover("primary_returns", *frozen))
+    event_id, row = first(books, Row)
+    books.export[event_id] = row._replace(**{field: 7})
+    assert findings(record, books) == expected
+
+
 @pytest.mark.parametrize("times", [0, 2])
 def test_a_threshold_that_was_missed_or_repeated_is_found(true_books, times):
     record, books = true_books

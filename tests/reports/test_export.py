@@ -8,6 +8,7 @@ import pytest
 
 from redislimits import LedgerUnavailable, Usage
 from redislimits.cli.session import Session
+from redislimits.limiter import charges
 from redislimits.reports import export, targets
 from redislimits.reports.database import Database
 from redislimits.reports.records import Charge
@@ -64,6 +65,29 @@ def test_a_killed_export_leaves_each_row_once(cli, configure, server, target, mo
     assert len(stored(target)) == (2 if killed_in[1] == "ack" else 0)
     cli("export", target)
     assert len({row.id for row in stored(target)}) == len(stored(target)) == 5
+
+
+def test_a_write_that_two_primaries_split_differently_is_kept_once_with_a_note(
+    cli, configure, server, namespace, target, monkeypatch, write
+):
+    def retry_after(spent):
+        server.client.delete("none", *server.client.scan_iter(f"{namespace}:*"))  # as on another primary
+        limiter.grant(5, id="pack", user="anna")
+        limiter.charge(usd=spent, user="anna")
+        with monkeypatch.context() as patch:
+            patch.setattr(charges, "new_id", lambda: "retried")
+            limiter.charge(usd=2, user="anna")
+        return cli("export", "-"), " ".join(cli.run("export", target).err.split())
+
+    limiter = configure(
+        server.url, 'feed_for = "3d"\nwindows = [{ kind = "total", usd = 3, credits = true }]'
+    )
+    (first, _), (_, if_same), (other, if_different) = retry_after(1), retry_after(1), retry_after(2.5)
+    note = "kept $2.00 with $0.00 from credits, and left out $2.00 with $1.50 from credits"
+    assert "came again" not in if_same and note in if_different
+    assert [row.credit_usd_micro for row in stored(target) if row.id == "retried.1"] == [0]
+    for command in "report", "replay":
+        assert note in " ".join(cli.run(command, write("books.jsonl", first + other)).err.split())
 
 
 def test_each_target_gets_every_event(cli, configure, server):

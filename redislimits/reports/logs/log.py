@@ -81,7 +81,7 @@ class Log:
     def _read_export(self, source: str, layout: Layout, progress: Progress) -> None:
         if layout.columns:
             raise BooksError(f"{self.name} is an export, whose columns are fixed: leave out --column")
-        with open_export(source, progress) as database:
+        with open_export(source, progress, self.notes.append) as database:
             advance = progress("Reading", database.size())
 
             def charges() -> Iterator[tuple[int, Charge]]:
