@@ -48,6 +48,7 @@ class Attempt:
     def _take(self, call: Call) -> None:
         if self.over:  # its caller gave up, and has been told whether it may have landed
             raise TimeoutError
+        call.has_left = True
         call.sent += 1
         self._sent += 1
 

@@ -3,7 +3,7 @@
 import math
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -163,19 +163,37 @@ class Ledger:
         sent = {}
         for batch in batches:
             sent[self._stamp(batch, now)] = batch
+        refusals = self._outages.refusals() if self._outages.lasting else ()
         try:
             yield from self.invoker.run([*sent])
-        finally:
+            seconds = time.monotonic() - started
             for invocation, batch in sent.items():
-                for submission in batch if invocation.call.sent else ():
-                    submission.job.in_doubt = True
-        seconds = time.monotonic() - started
-        for invocation, batch in sent.items():
-            if isinstance(invocation.outcome, Exception):
-                for submission in batch:
-                    self._fail(submission, invocation.outcome)
-            else:
-                self._read(batch, invocation, seconds)
+                if invocation.call.sent:
+                    _doubt(batch)
+                if isinstance(invocation.outcome, Exception):
+                    for submission in batch:
+                        self._fail(submission, invocation.outcome)
+                else:
+                    self._read(batch, invocation, seconds)
+                if self.wire.may_retry_unseen:
+                    self._doubt_rejected(batch, invocation, refusals)
+        except BaseException as error:
+            is_cut_short = not isinstance(error, ConfigError)  # so a reply may have come that nobody reads
+            for invocation, batch in sent.items():
+                if invocation.call.sent or (is_cut_short and invocation.call.has_left):
+                    _doubt(batch)
+            raise
+
+    def _doubt_rejected(
+        self, batch: Sequence[Submission[Any]], invocation: Invocation, refusals: Collection[tuple[str, str]]
+    ) -> None:
+        """An error may answer a client's own retry, after a try that ran.
+
+        Calls that Redis was already known to refuse are spared, or their aborts would fill the backlog.
+        """
+        rejected = [submission for submission in batch if isinstance(submission.error, Rejected)]
+        if rejected and (self.wire.node_for(invocation.call.key), invocation.operation) not in refusals:
+            _doubt(rejected)
 
     def _stamp(self, batch: Sequence[Submission[Any]], now: int) -> Invocation:
         plans: dict[bytes, int] = {}
@@ -248,6 +266,11 @@ class Ledger:
 
 
 _SETBACKS = frozenset(("later", "unswept", "stale", "expired", "invalid", "unavailable", "error"))
+
+
+def _doubt(batch: Sequence[Submission[Any]]) -> None:
+    for submission in batch:
+        submission.job.in_doubt = True
 
 
 def _copy(error: Exception) -> Exception:

@@ -57,6 +57,11 @@ class OutageLog:
                 "%s, for %.0f s and %d calls now. %s", error, lasted, outage.failures, self._consequence
             )
 
+    def refusals(self) -> set[tuple[str, str]]:
+        """The nodes and operations that are known to be turned down."""
+        with self._lock:
+            return {(node, name) for node, outage in self.lasting.items() for name in outage.refused}
+
     def answered(self, node: str, operation: str, now: int) -> None:
         with self._lock:
             outage = self.lasting.get(node)

@@ -13,7 +13,18 @@ T = TypeVar("T")
 class Call:
     """One command. It is safe to send again, since every write carries an id."""
 
-    __slots__ = ("command", "force", "frame", "key", "mixed", "node", "patience", "sent", "wasted")
+    __slots__ = (
+        "command",
+        "force",
+        "frame",
+        "has_left",
+        "key",
+        "mixed",
+        "node",
+        "patience",
+        "sent",
+        "wasted",
+    )
 
     def __init__(
         self,
@@ -30,6 +41,7 @@ class Call:
         self.patience = patience  # seconds for each wait on Redis; waiting for a free connection uses none
         self.force = force  # try even a server that is known to hang
         self.mixed = mixed  # its keys have several hash tags
+        self.has_left = False  # at least once, answered or not
         self.sent = 0  # how often it may have reached the server with no answer coming back
         self.wasted = 0.0  # seconds spent on tries that got no answer
 

@@ -59,6 +59,7 @@ class Wire:
         self.split_by_slot = self.clustered  # also behind a proxy that shards
         pool = getattr(self.client, "connection_pool", None)
         self.embedded = pool is not None and pool.connection_class.__module__.startswith("fakeredis")
+        self.may_retry_unseen = not (self.url or self.embedded)  # as the application's client sees fit
         self.blocking_pool: Any = pool if isinstance(pool, self.library.BlockingConnectionPool) else None
         if self.url:
             self.most_calls = self.address.max_connections or MOST_CONNECTIONS

@@ -3,8 +3,9 @@
 import asyncio
 
 import pytest
+import redis.asyncio
 
-from redislimits import AsyncLimiter, LedgerError, LimitExceeded, Total, TurnRules
+from redislimits import AsyncLimiter, LedgerError, LedgerUnavailable, LimitExceeded, Total, TurnRules
 from tests.awaited import wait
 from tests.outages.common import WINDOWS, Standing, standing
 from tests.servers import wait_until
@@ -64,6 +65,41 @@ def test_a_cancelled_member_of_a_batch_leaves_nothing_and_harms_no_other(server,
             assert len(turns) >= 4 and await limiter.flush()
             assert (await limiter.spending())["service-total"].held_usd == len(turns)
             await asyncio.gather(*(turn.cancel() for turn in turns))
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("after", range(3))
+def test_followers_are_undone_if_their_leader_never_read_the_reply_and_redis_then_refuses(
+    own_server, namespace, monkeypatch, after
+):
+    async def main():
+        client = redis.asyncio.Redis.from_url(own_server.url)
+        execute, loop = client.execute_command, asyncio.get_running_loop()
+
+        def cancel_leader(hops):
+            loop.call_soon(cancel_leader, hops - 1) if hops else tasks[1].cancel()
+
+        async def execute_then_fill(*command):
+            reply = await execute(*command)
+            if len(reply) == 1 + 4:  # the time, and a batch's answers
+                own_server.client.config_set("maxmemory", 1)
+                client.execute_command = execute
+                cancel_leader(after)
+            return reply
+
+        async with client, AsyncLimiter(client, [SERVICE], namespace=namespace, timeout=20) as limiter:
+            await (await limiter.begin("first")).cancel()
+            # So that the cancellation alone leaves them in doubt, and not a retry that a client may hide.
+            monkeypatch.setattr(limiter._wire, "may_retry_unseen", False)
+            client.execute_command = execute_then_fill
+            tasks = [asyncio.create_task(limiter.begin(user, reserve_usd=1)) for user in range(5)]
+            first, leader, *followers = await asyncio.gather(*tasks, return_exceptions=True)
+            assert isinstance(leader, asyncio.CancelledError)
+            assert all(isinstance(each, LedgerUnavailable) for each in followers)
+            await first.cancel()
+            assert await limiter.flush()
+            assert (await limiter.spending())["service-total"].held_usd == 0
 
     asyncio.run(main())
 

@@ -1,5 +1,7 @@
 """A call whose reply never comes may have run, or may yet. Either way it counts once, or not at all."""
 
+from functools import partial
+
 import pytest
 from redis.backoff import NoBackoff
 
@@ -162,6 +164,71 @@ def test_a_client_that_retries_onto_a_standby_may_have_been_admitted(
         own_server.stop()
         wait_until(limiter.flush)
         assert standing(books) == Standing()
+
+
+REFUSALS = {  # the command that starts each, and the one that ends it
+    "maxmemory": ("CONFIG SET maxmemory 1", "CONFIG SET maxmemory 0"),
+    "replicas": ("CONFIG SET min-replicas-to-write 1", "CONFIG SET min-replicas-to-write 0"),
+    "feed": ("ACL SETUSER default -xadd", "ACL SETUSER default +xadd"),
+}
+
+
+@pytest.fixture
+def refused_on_retry(own_server, owned, library, build, watch):
+    """`refused_on_retry(cause)` gives a replica, the books, and a function that ends the refusal.
+
+    The replica's next script runs. Its client then repeats it unasked, to a Redis that has begun to refuse.
+    """
+    with Proxy(own_server.port) as proxy:
+
+        def arrange(cause):
+            start, end = (
+                partial(own_server.client.execute_command, *each.split()) for each in REFUSALS[cause]
+            )
+
+            class Meanwhile(NoBackoff):
+                def compute(self, failures):
+                    start()
+                    return 0
+
+            retry = library.retry.Retry(Meanwhile(), 1)
+            client = owned(library.Redis(host="127.0.0.1", port=proxy.port, retry=retry))
+            limiter = warm_up(build(client, *WINDOWS, feed_for="3d"))
+            proxy.lose_replies()
+            return limiter, watch(own_server.url), end
+
+        yield arrange
+
+
+@pytest.mark.parametrize("cause", ["maxmemory", "replicas"])
+def test_an_admission_may_have_run_though_its_client_hears_an_error(refused_on_retry, cause):
+    limiter, books, end_refusal = refused_on_retry(cause)
+    with pytest.raises(LedgerUnavailable, match=cause):
+        limiter.begin("anna", **TURN)
+    end_refusal()
+    wait_until(limiter.flush)
+    assert standing(books) == Standing()
+
+
+@pytest.mark.parametrize("cause", ["replicas", "feed"])
+def test_a_write_may_have_run_though_its_client_hears_an_error(refused_on_retry, clock, cause):
+    limiter, books, end_refusal = refused_on_retry(cause)
+    assert limiter.charge(usd=2, user="anna") is None
+    clock.advance("2h")
+    end_refusal()
+    wait_until(limiter.flush)
+    assert standing(books) == Standing(usd=2)
+
+
+def test_calls_that_begin_in_a_known_outage_leave_nothing_to_undo(own_server, owned, library, build):
+    limiter = warm_up(build(owned(library.Redis(host="127.0.0.1", port=own_server.port)), *WINDOWS))
+    own_server.client.config_set("min-replicas-to-write", 1)
+    for _ in range(20):
+        with pytest.raises(LedgerUnavailable):
+            limiter.begin("anna", **TURN)
+    assert len(limiter._runtime.backlog.waiting) == 1
+    own_server.client.config_set("min-replicas-to-write", 0)
+    wait_until(limiter.flush)
 
 
 def test_a_write_in_doubt_does_not_land_again_once_its_receipt_is_gone(proxied, proxy, books, clock, caplog):
