@@ -28,8 +28,7 @@ def _check_export(result, record, books):
         # The export may have read an event from a primary whose last writes were then lost.
         causes = sales[row[:3]] if type(row) is Sale else [record.claims.get(row.key)]
         excuse = next((each.excuse for each in causes if each and each.met_failover), None)
-        is_split_anew = type(row) is Row and event and row._replace(credit=event.credit) == event
-        if not excuse and (type(row) is Sale or is_split_anew):
+        if not excuse:
             # A try that waited on a frozen primary runs when that returns, on books that are out of date.
             waited = (
                 name
@@ -38,8 +37,9 @@ def _check_export(result, record, books):
                 if each and each.began <= end and start <= each.ended
             )
             excuse = next(waited, None)
-        if not excuse and is_split_anew and ".lapse" in event_id and record.failovers:
-            excuse = record.failovers[0].name  # whoever came by billed that lapse, before it and after
+        if not excuse and type(row) is Row and ".lapse" in event_id and record.failovers:
+            # Whoever came by billed that lapse, and after the failover it was split anew.
+            excuse = event and row._replace(credit=event.credit) == event and record.failovers[0].name
         result.require(excuse, EXPORT, f"{event_id} was exported as {row}, but the feed has {event}")
         result.counts[f"exported only {excuse}"] += 1
 

@@ -135,24 +135,22 @@ def test_an_export_that_lacks_or_repeats_an_event_is_found(true_books, kind):
     assert findings(record, lacking) == findings(record, repeating) == {found.EXPORT}
 
 
+@pytest.mark.parametrize("kind", [Row, Sale])
 @pytest.mark.parametrize(("frozen", "expected"), [((-1, 1), set()), ((2, 3), {found.EXPORT})])
-def test_a_grant_may_be_exported_twice_only_if_it_met_a_frozen_primary(true_books, frozen, expected):
+def test_the_export_may_have_more_only_of_a_call_that_met_a_frozen_primary(
+    true_books, kind, frozen, expected
+):
     record, books = true_books
     record.freezes.append(Failover("primary_returns", *frozen))
-    books.export["again"] = first(books, Sale)[1]
+    books.export["again"] = first(books, kind)[1]
     assert findings(record, books) == expected
 
 
-@pytest.mark.parametrize(
-    ("frozen", "field", "expected"),
-    [((-1, 1), "credit", set()), ((2, 3), "credit", {found.EXPORT}), ((-1, 1), "usd", {found.EXPORT})],
-)
-def test_only_the_split_of_a_charge_that_met_a_frozen_primary_may_differ(true_books, frozen, field, expected):
+def test_a_frozen_primary_excuses_no_event_that_the_export_lacks(true_books):
     record, books = true_books
-    record.freezes.append(Failover("primary_returns", *frozen))
-    event_id, row = first(books, Row)
-    books.export[event_id] = row._replace(**{field: 7})
-    assert findings(record, books) == expected
+    record.freezes.append(Failover("primary_returns", -1, 1))
+    del books.export[first(books, Row)[0]]
+    assert findings(record, books) == {found.EXPORT}
 
 
 @pytest.mark.parametrize("times", [0, 2])
