@@ -3,6 +3,7 @@
 from functools import partial
 
 import pytest
+import redis
 from redis.backoff import NoBackoff
 
 from redislimits import LedgerUnavailable, LimitExceeded
@@ -11,6 +12,14 @@ from tests.outages.common import BRIEF, PROMPT, WINDOWS, Standing, dropped, stan
 from tests.servers import wait_until
 
 TURN = {"model": "m", "prompt": PROMPT, "reserve_usd": 5}
+
+
+def client_of(library, proxy, retries, backoff=NoBackoff):
+    """redis-py 5 retries a command only for the errors that it is given."""
+    retry = library.retry.Retry(backoff(), retries)
+    return library.Redis(
+        host="127.0.0.1", port=proxy.port, retry=retry, retry_on_error=[redis.ConnectionError]
+    )
 
 
 def time_out(limiter, proxy):
@@ -92,8 +101,8 @@ def test_a_degraded_turn_counts_once_whatever_its_admission_did(proxied, proxy, 
 def limiter(request, owned, proxy, build, library):
     if request.param == "url":
         return warm_up(build(proxy.url, *WINDOWS))
-    retry = library.retry.Retry(NoBackoff(), 3 if "retries" in request.param else 0)
-    return warm_up(build(owned(library.Redis(host="127.0.0.1", port=proxy.port, retry=retry)), *WINDOWS))
+    client = owned(client_of(library, proxy, 3 if "retries" in request.param else 0))
+    return warm_up(build(client, *WINDOWS))
 
 
 def test_lost_replies_are_asked_for_again_and_applied_once(limiter, proxy, books):
@@ -152,9 +161,7 @@ def test_a_client_that_retries_onto_a_standby_may_have_been_admitted(
     with Proxy(server.port) as proxy, Proxy(server.port) as nowhere:
         nowhere.mode = "refuse"
         own_server.client.replicaof("127.0.0.1", nowhere.port)
-        retry = library.retry.Retry(NoBackoff(), 1)
-        client = owned(library.Redis(host="127.0.0.1", port=proxy.port, retry=retry))
-        limiter = warm_up(build(client, *WINDOWS))
+        limiter = warm_up(build(owned(client_of(library, proxy, 1)), *WINDOWS))
         proxy.upstream_port = own_server.port
         proxy.lose_replies()
         with pytest.raises(LedgerUnavailable, match="ReadOnly"):
@@ -191,8 +198,7 @@ def refused_on_retry(own_server, owned, library, build, watch):
                     start()
                     return 0
 
-            retry = library.retry.Retry(Meanwhile(), 1)
-            client = owned(library.Redis(host="127.0.0.1", port=proxy.port, retry=retry))
+            client = owned(client_of(library, proxy, 1, Meanwhile))
             limiter = warm_up(build(client, *WINDOWS, feed_for="3d"))
             proxy.lose_replies()
             return limiter, watch(own_server.url), end
