@@ -151,19 +151,20 @@ class Database:
                 self._check_repeat(first, record)
         for kind, table in _TABLES.items():
             ids = [record.id for record in unique.values() if type(record) is kind]
-            amounts = (column for column in table.c if column.name.endswith("usd_micro"))
+            amounts = (table.c.usd_micro, table.c.credit_usd_micro) if kind is Charge else ()
             for row in _among(connection, sql.select(table.c.id, *amounts), table.c.id, ids):
                 self._check_repeat(row, unique.pop(row.id))
         return list(unique.values())
 
     def _check_repeat(self, first: Record | sql.Row[Any], repeat: Record) -> None:
         """Two primaries may each have booked a write, and nothing here shows which of them was kept."""
-        if isinstance(first, Change) or isinstance(repeat, Change) or _cost(first) == _cost(repeat):
+        if isinstance(first, Change) or isinstance(repeat, Change):
             return
-        self._warn(
-            f"event {repeat.id} came again with other amounts, as it can after a failover: "
-            f"kept {_cost(first)}, and left out {_cost(repeat)}"
-        )
+        if (first.usd_micro, first.credit_usd_micro) != (repeat.usd_micro, repeat.credit_usd_micro):
+            self._warn(
+                f"event {repeat.id} came again with other amounts, as it can after a failover: "
+                f"kept {_cost(first)}, and left out {_cost(repeat)}"
+            )
 
     def _insert(self, connection: sql.Connection, numbered: list[tuple[int, Record]]) -> None:
         erased_at = self._erasures(connection, {record.user_id for _, record in numbered})
