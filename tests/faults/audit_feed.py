@@ -31,10 +31,7 @@ def _check_export(result, record, books):
         if not excuse:
             # A try that waited on a frozen primary runs when that returns, on books that are out of date.
             waited = (
-                name
-                for name, start, end in record.freezes
-                for each in causes
-                if each and each.began <= end and start <= each.ended
+                freeze.name for freeze in record.freezes for each in causes if each and freeze.overlaps(each)
             )
             excuse = next(waited, None)
         if not excuse and type(row) is Row and ".lapse" in event_id and record.failovers:

@@ -18,6 +18,9 @@ class Failover(NamedTuple):
     start: float
     end: float
 
+    def overlaps(self, call):
+        return call.began <= self.end and self.start <= call.ended
+
 
 @dataclass(slots=True)
 class Claim:
@@ -121,9 +124,9 @@ def read_record(histories, failovers, freezes=()):
     for history in histories:
         _find_ends(record, history)
     for each in *record.claims.values(), *record.changes.values():
-        for name, start, end in failovers:
-            if each.began <= end and start <= each.ended:
-                each.excuse = name
+        for failover in failovers:
+            if failover.overlaps(each):
+                each.excuse = failover.name
     return record
 
 
